@@ -1,0 +1,1 @@
+"""Kernel families: which problems each takes, its configs, and the kernel for a config."""

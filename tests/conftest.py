@@ -1,0 +1,35 @@
+import functools
+import importlib.util
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def gpu_capability():
+    if importlib.util.find_spec("torch") is None:
+        return None
+    import torch
+
+    return torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_capability() is None:
+        pytest.skip("needs a GPU, and torch sees none")
+    if item.get_closest_marker("hopper") and gpu_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU, and torch sees none")
+
+
+@pytest.fixture(autouse=True)
+def isolated_environment(monkeypatch, tmp_path, tmp_path_factory):
+    """No test sees the user's settings or database. Tests share a kernel cache, for speed."""
+    for name in list(os.environ):
+        if name.startswith(("MIOPEN_", "CONVTUNE_", "GITHUB_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "user-data"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "user-cache"))
