@@ -224,7 +224,7 @@ class Problem:
     def torch_view(self, role: Role) -> View | None:
         """A tensor on torch's axes: (N, C, ...), (K, C/G, ...) or (N, K, ...).
 
-        None where the layout parts G from the channels, since no one stride then steps through them.
+        None where the layout parts G from the channels: no one stride then steps through them.
         """
         tensor = self.tensor(role)
         grouped = "N" if role == "w" else "C"

@@ -1,0 +1,5 @@
+"""The built-in solvers. A bare checkout has no entry points, so they are listed here."""
+
+BUILT_IN: tuple[str, ...] = (
+    # Each is `module:class`.
+)
