@@ -1,0 +1,20 @@
+"""Text to cases and back: conv-config strings, MIOpenDriver and rocmlir-gen lines, and logs."""
+
+from convtune.formats.defaults import Defaults
+from convtune.formats.driver_command import DriverCommand, read_driver_command
+from convtune.formats.perf_config import is_positional, read_config, write_config
+from convtune.formats.reading import read_case, read_cases
+from convtune.formats.writing import Form, write_case
+
+__all__ = [
+    "Defaults",
+    "DriverCommand",
+    "Form",
+    "is_positional",
+    "read_case",
+    "read_cases",
+    "read_config",
+    "read_driver_command",
+    "write_case",
+    "write_config",
+]

@@ -1,0 +1,172 @@
+"""The conv-config string. The same reader takes rocmlir-gen's flags, which share its keys."""
+
+from collections.abc import Sequence
+
+from convtune.case import Case
+from convtune.errors import InputError
+from convtune.formats.draft import OWN_KEYS, Draft, Extras, fitted_to_output
+from convtune.formats.dtypes import DTYPE_BY_NAME, TYPES_BY_NAME, Types
+from convtune.formats.flags import Flags, Vocabulary, escaped, write_flags
+from convtune.formats.layouts import LAYOUT_KEYS, Layouts, read_layouts
+from convtune.problem import Axis, Direction, DType, Math, Problem
+
+OPERATION_SUFFIXES = {Direction.FWD: "", Direction.BWD: "_bwd_data", Direction.WRW: "_bwd_weight"}
+
+_DIRECTION_BY_OPERATION = {
+    stem + suffix: direction
+    for stem in ("conv2d", "conv", "conv3d")
+    for direction, suffix in OPERATION_SUFFIXES.items()
+}
+_AXIS_KEYS = (
+    *("in_{}", "out_{}", "fil_{}", "dilation_{}", "conv_stride_{}"),
+    *("padding_{}", "padding_{}_l", "padding_{}_r"),
+)
+_TYPE_KEYS = ("in_type", "fil_type", "out_type")
+SIZE_KEYS = (
+    *("batchsize", "in_channels", "out_channels", "groupsize"),
+    *(key.format(letter) for key in _AXIS_KEYS for letter in "dhw"),
+)
+# These choose among rocMLIR's kernels, or steer its test harness. None changes the problem.
+_IGNORED_KEYS = (
+    *("kernel_id", "kernel_name", "num_chiplets", "triple", "features", "mcpu", "o"),
+    *("verifier", "kernel-repeats", "device", "rand", "rand_type", "rand_side", "rand_min"),
+    *("rand_max", "RMS_threshold", "absDiff_threshold", "relDiff_threshold", "p_verify"),
+    *("print-verify-results", "emit-tuning-space"),
+)
+_IGNORED_SWITCHES = (
+    *("x2", "usesV4R1", "v4r1", "mfma", "wmma", "dot", "atomic_add", "emit-tuning-key"),
+    *("pv", "pv_with_mlir", "pv_with_cpp", "pv_with_gpu", "ph", "pr", "pi", "pvr", "prc"),
+)
+VOCABULARY = Vocabulary(
+    keys=dict.fromkeys(
+        [
+            *("operation", "arch", "num_cu", "t", "p", *_TYPE_KEYS, *LAYOUT_KEYS.values()),
+            *(*SIZE_KEYS, *OWN_KEYS, *_IGNORED_KEYS, *_IGNORED_SWITCHES),
+        ]
+    ),
+    aliases={"g": "groupsize"} | {key.replace("_type", "_dtype"): key for key in _TYPE_KEYS},
+    switches=("p", *_IGNORED_SWITCHES),
+)
+_BOOLEANS = {"true": True, "1": True, "": True, "false": False, "0": False}
+
+
+def read(words: Sequence[str], *, is_logged: bool = False) -> Draft:
+    flags = VOCABULARY.read(words)
+    if flags.choice("p", _BOOLEANS):
+        raise InputError("-p asks for rocmlir-gen's sample problem, which varies: give the sizes")
+    layouts = read_layouts(flags)
+    letters = _spatial_letters(flags, layouts)
+    required = ["batchsize", "in_channels", "out_channels"]
+    required += [f"{tensor}_{letter}" for tensor in ("in", "fil") for letter in letters]
+    if is_logged and "kernel_id" in flags:
+        required.append("padding_w")  # The last of the sizes that MIOpen always prints.
+    if missing := [f"--{key}" for key in required if key not in flags]:
+        raise InputError(f"missing {', '.join(missing)}; is the line cut off?")
+    direction = flags.choice("operation", _DIRECTION_BY_OPERATION)
+    return Draft(
+        batch=flags.integer("batchsize"),
+        in_channels=flags.integer("in_channels"),
+        out_channels=flags.integer("out_channels"),
+        groups=flags.integer("groupsize", 1),
+        axes=tuple(_read_axis(flags, letter) for letter in letters),
+        types=_read_types(flags),
+        layouts=layouts,
+        directions=(direction,) if direction else (),
+        extras=Extras.read(flags),
+    )
+
+
+def _spatial_letters(flags: Flags, layouts: Layouts) -> str:
+    given = [layout for layout in layouts if layout]
+    if any("D" in layout for layout in given):
+        return "dhw"
+    depth_keys = [key.format("d") for key in _AXIS_KEYS if key.format("d") in flags]
+    if not given:
+        return "dhw" if depth_keys else "hw"
+    for key in depth_keys:
+        if flags.integer(key) > (0 if key.startswith("padding") else 1):
+            raise InputError(f"{flags.field(key)} is given, but the layouts have no depth axis")
+    return "hw"
+
+
+def _read_axis(flags: Flags, letter: str) -> Axis:
+    axis = Axis(
+        size=flags.integer(f"in_{letter}"),
+        filter=flags.integer(f"fil_{letter}"),
+        stride=flags.integer(f"conv_stride_{letter}", 1),
+        dilation=flags.integer(f"dilation_{letter}", 1),
+        pad_before=_read_padding(flags, letter, "l"),
+        pad_after=_read_padding(flags, letter, "r"),
+    )
+    out_key = f"out_{letter}"
+    if out_key not in flags:
+        return axis
+    return fitted_to_output(axis, flags.integer(out_key), flags.field(out_key))
+
+
+def _read_padding(flags: Flags, letter: str, side: str) -> int:
+    both_key = f"padding_{letter}"
+    both = flags.integer(both_key)
+    # To rocmlir-gen, 0 on both sides is the same as leaving them out.
+    if not (flags.integer(f"{both_key}_l") or flags.integer(f"{both_key}_r")):
+        return both
+    padding = flags.integer(f"{both_key}_{side}", both)
+    if both and padding != both:
+        raise InputError(f"--{both_key} {both} contradicts --{both_key}_{side} {padding}")
+    return padding
+
+
+def _read_types(flags: Flags) -> Types | None:
+    x, w, y = (flags.choice(key, DTYPE_BY_NAME) for key in _TYPE_KEYS)
+    if shared := flags.choice("t", TYPES_BY_NAME):
+        return Types.of(x or shared.x, w or shared.w, y)
+    operand = x or w or (DType.I8 if y is DType.I32 else y)
+    return Types.of(operand, w, y) if operand else None
+
+
+def write(case: Case) -> str:
+    """The keys in MIOpen's order, then convtune's own. Stored results are keyed by this text."""
+    problem = case.problem
+    return write_flags(
+        {
+            "--operation": "conv2d" + OPERATION_SUFFIXES[problem.direction],
+            **origin_flags(case),
+            "--groupsize": problem.groups,
+            "--fil_layout": problem.w_layout,
+            "--fil_type": problem.w_type,
+            "--in_layout": problem.x_layout,
+            "--out_layout": problem.y_layout,
+            "--in_type": problem.x_type,
+            "--out_type": problem.y_type,
+            **size_flags(problem),
+            "--math": None if problem.math is Math.IEEE else problem.math,
+            "--solver": escaped(case.solver) if case.solver else None,
+            "--perf_config": escaped(case.perf_config, keep="%=,") if case.perf_config else None,
+            "--seed": case.seed,
+        }
+    )
+
+
+def origin_flags(case: Case) -> dict[str, object]:
+    return {"--num_cu": case.num_cu, "--arch": escaped(case.arch) if case.arch else None}
+
+
+def size_flags(problem: Problem) -> dict[str, int]:
+    axes = dict(zip(problem.spatial.lower(), problem.axes, strict=True))
+    flags = {
+        "--batchsize": problem.batch,
+        "--in_channels": problem.in_channels,
+        "--out_channels": problem.out_channels,
+        **{f"--in_{letter}": axis.size for letter, axis in axes.items()},
+        **{f"--out_{letter}": axis.out for letter, axis in axes.items()},
+        **{f"--fil_{letter}": axis.filter for letter, axis in axes.items()},
+        **{f"--dilation_{letter}": axis.dilation for letter, axis in axes.items()},
+        **{f"--conv_stride_{letter}": axis.stride for letter, axis in axes.items()},
+    }
+    for letter, axis in axes.items():
+        if axis.pad_before == axis.pad_after:
+            flags[f"--padding_{letter}"] = axis.pad_before
+        else:
+            flags[f"--padding_{letter}_l"] = axis.pad_before
+            flags[f"--padding_{letter}_r"] = axis.pad_after
+    return flags

@@ -1,0 +1,100 @@
+"""The keys of MIOpen's find and performance databases.
+
+A key's fields are: channels and size of the first tensor, filter, channels and size of the second,
+batch, padding, stride, dilation, bias, one layout or three, types, and direction with suffixes.
+"""
+
+import re
+from collections.abc import Iterator
+
+from convtune.errors import InputError
+from convtune.formats.draft import BIAS_NOTE, Draft, fitted_to_output
+from convtune.formats.dtypes import DTYPE_BY_NAME, Types
+from convtune.formats.flags import read_choice, read_integer, shown
+from convtune.formats.layouts import Layouts, read_layout
+from convtune.problem import Axis, Direction
+
+KEY_START = re.compile(r"(?:\d+-){3,4}\d+x\d+(?:x\d+)?-")
+
+_DIRECTION_BY_LETTER = {"f": Direction.FWD, "b": Direction.BWD, "w": Direction.WRW}
+_TYPE_NAME = re.compile(r"[A-Za-z]+[0-9]+")
+_SUFFIX = re.compile(r"(g|ci|cw|co)(.+)")
+
+
+def read(record: str) -> Draft:
+    """Reads a key, or a whole `key=values` record."""
+    fields = record.partition("=")[0].strip().split("-")
+    rank = 2 if "x" in fields[3] else 3
+    counts = (2 * rank + 11, 2 * rank + 13)
+    if len(fields) not in counts:
+        raise InputError(
+            f"a {rank}-D database key has {counts[0]} or {counts[1]} fields, not {len(fields)};"
+            " is the line cut off?"
+        )
+    letter, *suffix_texts = fields[-1].split("_")
+    direction = read_choice("direction", letter, _DIRECTION_BY_LETTER)
+    suffixes = dict(map(_read_suffix, suffix_texts))
+
+    remaining = iter(fields)
+    first = _read_tensor(remaining, rank)
+    filters = _read_per_axis("filter size", next(remaining), rank)
+    second = _read_tensor(remaining, rank)
+    batch = read_integer("batchsize", next(remaining))
+    paddings, strides, dilations = (
+        _read_per_axis(field, next(remaining), rank) for field in ("padding", "stride", "dilation")
+    )
+    has_bias = read_integer("bias", next(remaining))
+    *layout_names, type_names, _ = remaining
+
+    # In both backward directions the key begins with the forward output.
+    order = 1 if direction is Direction.FWD else -1
+    (in_channels, *sizes), (out_channels, *outs) = (first, second)[::order]
+    x_layout, w_layout, y_layout = (layout_names * 3)[:3][::order]
+    axes = map(Axis, sizes, filters, strides, dilations, paddings, paddings)
+    return Draft(
+        batch=batch,
+        in_channels=in_channels,
+        out_channels=out_channels,
+        groups=read_integer("group count", suffixes.get("g", "1")),
+        axes=tuple(map(fitted_to_output, axes, outs, ("out_d", "out_h", "out_w")[-rank:])),
+        types=Types(*_read_types(type_names, suffixes)[::order]),
+        layouts=Layouts(
+            read_layout("in_layout", x_layout, "x"),
+            read_layout("fil_layout", w_layout, "w"),
+            read_layout("out_layout", y_layout, "y"),
+        ),
+        directions=(direction,),
+        notes=(BIAS_NOTE,) if has_bias else (),
+    )
+
+
+def _read_suffix(text: str) -> tuple[str, str]:
+    if not (suffix := _SUFFIX.fullmatch(text)):
+        raise InputError(f"unknown suffix {shown(text)}; expected one of: g, ci, cw, co")
+    return suffix[1], suffix[2]
+
+
+def _read_tensor(fields: Iterator[str], rank: int) -> list[int]:
+    names = ("channels", *("depth", "height", "width")[-rank:])
+    return [read_integer(name, next(fields)) for name in names]
+
+
+def _read_per_axis(field: str, text: str, rank: int) -> list[int]:
+    numbers = text.split("x")
+    if len(numbers) != rank:
+        raise InputError(f"{field} {shown(text)} must be {rank} numbers joined by x")
+    return [read_integer(field, number) for number in numbers]
+
+
+def _read_types(text: str, suffixes: dict[str, str]) -> Types:
+    """The types in the key's order. A tensor that is cast counts as having the cast's type."""
+    names = _TYPE_NAME.findall(text[:100])
+    if len(names) != 3 or "".join(names) != text:
+        stored = Types.of(read_choice("type", text, DTYPE_BY_NAME))
+    else:
+        stored = Types(*(read_choice("type", name, DTYPE_BY_NAME) for name in names))
+    cast = (
+        read_choice("cast type", suffixes.get(suffix, dtype), DTYPE_BY_NAME)
+        for suffix, dtype in zip(("ci", "cw", "co"), stored, strict=True)
+    )
+    return Types(*cast)

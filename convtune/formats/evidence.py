@@ -1,0 +1,73 @@
+"""What a run of flags shows about itself: whether it is a convolution, and in whose dialect."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from convtune.formats import conv_config, miopen_driver
+from convtune.formats.dtypes import TYPES_BY_NAME
+
+# A flag, and the word after it.
+_FLAG = re.compile(r"(?<!\S)(--?)([A-Za-z!@#$%^_][\w-]*)(?=(?:[=\s]+(\S+))?)")
+_SIZE_KEYS = frozenset([*conv_config.SIZE_KEYS, *miopen_driver.SIZE_KEYS, "forw"])
+_OTHER_OPERATIONS = ("gemm", "attention", "gemm_gemm", "conv_gemm")
+_LONGEST_REMEMBERED = 2000
+
+
+class Evidence(NamedTuple):
+    sizes: int
+    """How many of a convolution's sizes are given a number."""
+    known: int
+    unknown: int
+    short: int
+    """How many flags are single letters."""
+    says_convolution: bool
+    """Whether `--operation` or MIOpenDriver's `--mode` names one."""
+    says_other_operation: bool
+    is_rocmlirs: bool
+    """Whether it has a key or a spelling that only rocMLIR knows."""
+
+    @property
+    def is_likely(self) -> bool:
+        """Enough where the flags stand alone, so that even a short piece of a line is refused."""
+        if self.sizes == 1 and self.short == self.known and not self.unknown:
+            return True
+        is_mostly_known = self.known > self.unknown
+        return self.is_certain or (is_mostly_known and (self.sizes > 1 or self.says_convolution))
+
+    @property
+    def is_certain(self) -> bool:
+        """Enough amid other text, where any program's flags may turn up."""
+        return self.sizes >= 5 or (self.says_convolution and self.known > max(1, self.unknown))
+
+
+def weigh(text: str) -> Evidence:
+    return _weigh(text) if len(text) <= _LONGEST_REMEMBERED else _weigh.__wrapped__(text)
+
+
+@functools.lru_cache(maxsize=4096)
+def _weigh(text: str) -> Evidence:
+    values: dict[str, str] = {}
+    unknown = short = 0
+    is_rocmlirs = False
+    for dashes, name, value in _FLAG.findall(text):
+        drivers_key = miopen_driver.VOCABULARY.key_of(name)
+        key = drivers_key or conv_config.VOCABULARY.key_of(name)
+        if key is None:
+            unknown += 1
+            continue
+        values[key] = value.lower()
+        short += len(name) == 1
+        is_rocmlirs |= drivers_key is None or (dashes == "-" and len(name) > 1)
+    operation = values.get("operation", "")
+    return Evidence(
+        sizes=sum(key in _SIZE_KEYS and value[:1].isdigit() for key, value in values.items()),
+        known=len(values),
+        unknown=unknown,
+        short=short,
+        says_convolution=operation.startswith("conv") or values.get("mode") in ("conv", "trans"),
+        says_other_operation=operation in _OTHER_OPERATIONS
+        or " -transA" in text
+        or " -transQ" in text,
+        is_rocmlirs=is_rocmlirs or values.get("time") in TYPES_BY_NAME,
+    )

@@ -1,0 +1,126 @@
+"""The `--key value` pairs that every command-line form is made of."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
+from urllib.parse import quote, unquote
+
+from convtune.errors import InputError, suggestion
+
+LARGEST_NUMBER = 2**31 - 1
+
+Meaning = TypeVar("Meaning")
+
+_FLAG = re.compile(r"--?[A-Za-z!@#$%^_?]")
+_INTEGER = re.compile(r"[+-]?[0-9]+")
+_LONGEST_SHOWN = 60
+
+
+def is_flag(word: str) -> bool:
+    return _FLAG.match(word) is not None
+
+
+def shown(text: str) -> str:
+    """Users' text for a message: quoted, on one line, and short."""
+    return repr(text if len(text) <= _LONGEST_SHOWN else text[:_LONGEST_SHOWN] + "...")
+
+
+def escaped(text: str, keep: str = "") -> str:
+    """Text as one word that is no flag, and means nothing special between a shell's quotes."""
+    word = quote(text, safe=":+/@" + keep, errors="surrogatepass")
+    return "%2D" + word[1:] if is_flag(word) else word
+
+
+def unescaped(word: str) -> str:
+    try:
+        return unquote(word, errors="surrogatepass")
+    except UnicodeDecodeError:
+        return word
+
+
+def read_integer(field: str, text: str, largest: int = LARGEST_NUMBER) -> int:
+    if not _INTEGER.fullmatch(text):
+        raise InputError(f"{field} must be a whole number, not {shown(text)}")
+    # The length is checked first because int() refuses thousands of digits.
+    if len(text) > _LONGEST_SHOWN or abs(int(text)) > largest:
+        raise InputError(f"{field} {shown(text)} is past the limit of {largest:,}")
+    return int(text)
+
+
+def read_choice(field: str, text: str, meanings: Mapping[str, Meaning]) -> Meaning:
+    """What a word means, in any letter case."""
+    if text.lower() not in meanings:
+        hint = suggestion(text.lower()[:_LONGEST_SHOWN], meanings)
+        raise InputError(f"unknown {field} {shown(text)}; {hint}")
+    return meanings[text.lower()]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The keys of one form."""
+
+    keys: Collection[str]
+    aliases: Mapping[str, str]
+    switches: Collection[str] = ()
+    """The keys that need no value."""
+
+    def key_of(self, flag: str) -> str | None:
+        name = flag.lstrip("-")
+        return name if name in self.keys else self.aliases.get(name)
+
+    def read(self, words: Sequence[str]) -> "Flags":
+        """Takes one dash or two, and `=` or a space. Of a repeated key, the last counts."""
+        flags = Flags({}, {})
+        remaining = list(reversed(words))
+        while remaining:
+            flag, equals, value = remaining.pop().partition("=")
+            key = self.key_of(flag) if is_flag(flag) else None
+            if key is None:
+                self._refuse(flag + equals + value, flags)
+            flags.spellings[key] = flag
+            if not equals and remaining and not is_flag(remaining[-1]):
+                value = remaining.pop()
+            elif not equals and key not in self.switches:
+                raise InputError(f"{flags.field(key)} has no value; is the line cut off?")
+            flags.values[key] = value
+        return flags
+
+    def _refuse(self, word: str, earlier: "Flags") -> NoReturn:
+        if is_flag(word):
+            flag = word.partition("=")[0][:_LONGEST_SHOWN]
+            hint = suggestion("--" + flag.lstrip("-"), [f"--{key}" for key in self.keys])
+            raise InputError(f"unknown key {shown(flag)}; {hint}")
+        place = f" after {earlier.field(list(earlier.values)[-1])}" if earlier.values else ""
+        cause = "; is the line cut off?" if word in ("-", "--", "\\") else ""
+        raise InputError(f"expected a key{place}, not {shown(word)}{cause}")
+
+
+@dataclass(frozen=True)
+class Flags:
+    """One line's values, by each key's long name."""
+
+    values: dict[str, str]
+    spellings: dict[str, str]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def field(self, key: str) -> str:
+        """A key for a message, as the line spells it."""
+        spelling = self.spellings.get(key, f"--{key}")
+        return spelling if spelling.lstrip("-") == key else f"{spelling} ({key})"
+
+    def integer(self, key: str, default: int = 0, largest: int = LARGEST_NUMBER) -> int:
+        return read_integer(self.field(key), self.values[key], largest) if key in self else default
+
+    def choice(self, key: str, meanings: Mapping[str, Meaning]) -> Meaning | None:
+        return read_choice(self.field(key), self.values[key], meanings) if key in self else None
+
+    def text(self, key: str) -> str | None:
+        return unescaped(self.values.get(key, "")) or None
+
+
+def write_flags(values: Mapping[str, object]) -> str:
+    """Each flag and its value, leaving out those whose value is None."""
+    return " ".join(f"{flag} {value}" for flag, value in values.items() if value is not None)

@@ -1,0 +1,264 @@
+"""MIOpenDriver command lines, and the lines of rocMLIR's config files, which imitate them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from convtune.case import Case
+from convtune.errors import InputError
+from convtune.formats.draft import BIAS_NOTE, OWN_KEYS, Draft, Extras
+from convtune.formats.dtypes import DTYPE_BY_NAME, TYPES_BY_NAME, Types
+from convtune.formats.flags import Flags, Vocabulary, is_flag, read_choice, write_flags
+from convtune.formats.layouts import LAYOUT_KEYS, miopen_layout, read_layouts
+from convtune.problem import Axis, Direction, DType, Math, Problem
+
+_SHORT_SIZE_KEYS = {
+    **{"n": "batchsize", "c": "in_channels", "k": "out_channels", "g": "group_count"},
+    **{"!": "in_d", "H": "in_h", "W": "in_w", "@": "fil_d", "y": "fil_h", "x": "fil_w"},
+    **{"#": "conv_stride_d", "u": "conv_stride_h", "v": "conv_stride_w"},
+    **{"^": "dilation_d", "l": "dilation_h", "j": "dilation_w"},
+    **{"$": "pad_d", "p": "pad_h", "q": "pad_w"},
+}
+_SHORT_KEYS = {
+    **_SHORT_SIZE_KEYS,
+    **{"%": "trans_output_pad_d", "Y": "trans_output_pad_h", "X": "trans_output_pad_w"},
+    **{"_": "spatial_dim", "F": "forw", "m": "mode", "z": "pad_mode", "r": "pad_val", "b": "bias"},
+    **{"I": "in_layout", "f": "fil_layout", "O": "out_layout"},
+    **{"U": "in_cast_type", "R": "wei_cast_type", "T": "out_cast_type"},
+    **{"Z": "tensor_vect", "L": "vector_length", "G": "gpualloc", "C": "verification_cache"},
+    **{"V": "verify", "t": "time", "i": "iter", "w": "wall", "s": "search", "S": "solution"},
+    **{"d": "in_data", "e": "weights", "a": "in_bias", "D": "dout_data"},
+    **{"P": "printconv", "o": "dump_output"},
+}
+SIZE_KEYS = tuple(_SHORT_SIZE_KEYS.values())
+VOCABULARY = Vocabulary(dict.fromkeys([*_SHORT_KEYS.values(), *OWN_KEYS]), _SHORT_KEYS)
+
+_WRITTEN_BASES = {
+    Types.of(DType.FP32): "conv",
+    Types.of(DType.FP16): "convfp16",
+    Types.of(DType.BF16): "convbfp16",
+    Types.of(DType.I8): "convint8",
+    Types.of(DType.FP8): "convfp8",
+    Types.of(DType.BF8): "convbfp8",
+}
+TYPES_BY_BASE = {base: types for types, base in _WRITTEN_BASES.items()} | {
+    f"conv{name}": TYPES_BY_NAME[name]
+    for name in ("fp32", "bf16", "fp64", "bf8", "fp8_fp8", "fp8_bf8", "bf8_fp8", "bf8_bf8")
+}
+_DIRECTION_BITS = {Direction.FWD: 1, Direction.BWD: 2, Direction.WRW: 4}
+_DEFAULT_SIZES = {
+    **{"batchsize": 100, "in_channels": 3, "out_channels": 32},
+    **{"in_d": 32, "in_h": 32, "in_w": 32, "fil_d": 3, "fil_h": 3, "fil_w": 3},
+}
+_CAST_KEYS = ("in_cast_type", "wei_cast_type", "out_cast_type")
+_UNUSED_NUMBERS = ("verify", "time", "iter", "wall", "search", "printconv", "dump_output")
+
+
+def read(words: Sequence[str], *, logged_by: str = "", is_typed: bool = False) -> Draft:
+    """`logged_by` is the function named in front of the command, where MIOpen logged it."""
+    kept = list(itertools.takewhile(lambda word: not word.startswith("-fusion_"), words))
+    types, flags = read_flags(kept)
+    if logged_by and "forw" not in flags and "time" not in flags:
+        raise InputError("the line is cut off: MIOpen ends a logged command with -F or -t")
+    if types is None and not is_typed:
+        _require_sizes(flags)
+    draft = read_draft(types, flags)
+    if len(kept) < len(words):
+        draft = _with_note(draft, "the fused operations were left out")
+    return _as_logged(draft, logged_by) if logged_by else draft
+
+
+def read_flags(words: Sequence[str]) -> tuple[Types | None, Flags]:
+    """The types that the base word names, if there is one, and the flags after it."""
+    if not words or is_flag(words[0]):
+        return None, VOCABULARY.read(words)
+    return read_choice("base word", words[0], TYPES_BY_BASE), VOCABULARY.read(words[1:])
+
+
+def read_draft(types: Types | None, flags: Flags) -> Draft:
+    _refuse_unsupported(flags)
+    letters = flags.choice("spatial_dim", {"2": "hw", "3": "dhw"}) or "hw"
+    sizes = {key: flags.integer(key, default) for key, default in _DEFAULT_SIZES.items()}
+    is_transposed = bool(flags.choice("mode", {"conv": False, "trans": True}))
+    axes = tuple(_read_axis(flags, letter, sizes) for letter in letters)
+    if is_transposed:
+        axes = tuple(map(_transposed, axes, letters, itertools.repeat(flags)))
+    else:
+        axes = _with_pad_mode(axes, flags)
+    notes = [BIAS_NOTE] if flags.integer("bias") else []
+    if len(axes) == 2 and "spatial_dim" not in flags and flags.integer("in_d") > 1:
+        notes.append("--in_d was ignored, as it is by MIOpenDriver without --spatial_dim 3")
+    unsaid = [key for key in sizes if key not in flags and (len(axes) == 3 or key[-2:] != "_d")]
+    return Draft(
+        batch=sizes["batchsize"],
+        in_channels=sizes["in_channels"],
+        out_channels=sizes["out_channels"],
+        groups=max(1, flags.integer("group_count")),
+        axes=axes,
+        types=_with_casts(types, flags),
+        layouts=read_layouts(flags),
+        directions=_read_directions(flags),
+        usual_directions=tuple(Direction),
+        is_transposed=is_transposed,
+        extras=Extras.read(flags),
+        assumed_sizes=tuple(f"{key} {sizes[key]}" for key in unsaid),
+        notes=tuple(notes),
+    )
+
+
+def _require_sizes(flags: Flags) -> None:
+    """Nothing marks where a line of bare flags begins or ends, so defaults could hide a cut."""
+    required = ["batchsize", "in_channels", "in_h", "in_w", "out_channels"]
+    if "fil_h" in flags or "fil_w" in flags:
+        required += ["fil_h", "fil_w"]
+    missing = [
+        f"-{s} ({key})" for s, key in _SHORT_KEYS.items() if key in required and key not in flags
+    ]
+    if missing:
+        raise InputError(
+            f"missing {', '.join(missing)}; is the line cut off? To take MIOpenDriver's default"
+            " sizes, begin it with a base word such as conv"
+        )
+
+
+def _refuse_unsupported(flags: Flags) -> None:
+    # Text in place of these numbers shows that another writer's output has broken into the line.
+    for key in _UNUSED_NUMBERS:
+        flags.integer(key)
+    if flags.integer("pad_val"):
+        raise InputError(f"{flags.field('pad_val')} must be 0: convtune pads with zeros only")
+    for key, plain in ("tensor_vect", 0), ("vector_length", 1):
+        if flags.integer(key, plain) != plain:
+            raise InputError(f"{flags.field(key)} asks for a vectorised layout; convtune has none")
+
+
+def _read_axis(flags: Flags, letter: str, sizes: dict[str, int]) -> Axis:
+    for key in f"in_{letter}", f"fil_{letter}", f"conv_stride_{letter}", f"dilation_{letter}":
+        if flags.integer(key, 1) < 1:
+            raise InputError(f"{flags.field(key)} must be at least 1, not {flags.integer(key)}")
+    padding = flags.integer(f"pad_{letter}")
+    if padding < 0:
+        raise InputError(f"{flags.field(f'pad_{letter}')} must be at least 0, not {padding}")
+    return Axis(
+        size=sizes[f"in_{letter}"],
+        filter=sizes[f"fil_{letter}"],
+        stride=flags.integer(f"conv_stride_{letter}", 1),
+        dilation=flags.integer(f"dilation_{letter}", 1),
+        pad_before=padding,
+        pad_after=padding,
+    )
+
+
+def _with_pad_mode(axes: tuple[Axis, ...], flags: Flags) -> tuple[Axis, ...]:
+    mode = flags.choice("pad_mode", {name: name for name in ("default", "same", "valid")})
+    applies = all(axis.dilation == 1 for axis in axes) or all(axis.filter == 1 for axis in axes)
+    if mode in (None, "default") or not applies:
+        return axes
+
+    def padded(axis: Axis) -> Axis:
+        # As in MIOpenDriver, an odd total loses a pixel.
+        total = max(axis.filter - (axis.size % axis.stride or axis.stride), 0)
+        padding = total // 2 if mode == "same" else 0
+        return replace(axis, pad_before=padding, pad_after=padding)
+
+    return tuple(map(padded, axes))
+
+
+def _transposed(axis: Axis, letter: str, flags: Flags) -> Axis:
+    """The axis of the plain convolution that leads from a transposed one's output to its input."""
+    key = f"trans_output_pad_{letter}"
+    extra = flags.integer(key)
+    size = axis.stride * (axis.size - 1) + axis.window - 2 * axis.pad_before + extra
+    if size < 1:
+        raise InputError(f"{flags.field(f'pad_{letter}')} leaves the transposed output no pixel")
+    # Output padding of a stride or more would add a pixel to the other tensor too.
+    pad_after = axis.pad_after if extra < axis.stride else max(0, axis.pad_after - extra)
+    plain = replace(axis, size=size, pad_after=pad_after)
+    if extra < 0 or plain.out != axis.size:
+        most = axis.stride + axis.pad_after - 1
+        raise InputError(f"{flags.field(key)} must be from 0 to {most}, not {extra}")
+    return plain
+
+
+def _with_casts(types: Types | None, flags: Flags) -> Types | None:
+    """A tensor that is cast before use counts as having the type that it is cast to."""
+    x, w, y = (flags.choice(key, {**DTYPE_BY_NAME, "-1": None}) for key in _CAST_KEYS)
+    if not (x or w or y):
+        return types
+    stored = types or Types.of(DType.FP32)
+    return Types(x or stored.x, w or stored.w, y or stored.y)
+
+
+def _read_directions(flags: Flags) -> tuple[Direction, ...]:
+    if "forw" not in flags:
+        return ()
+    mask = flags.integer("forw")
+    if not 0 <= mask <= 7:
+        raise InputError(
+            f"{flags.field('forw')} must be 1 (fwd), 2 (bwd), 4 (wrw), a sum of these or 0 for all,"
+            f" not {mask}"
+        )
+    return tuple(direction for direction, bit in _DIRECTION_BITS.items() if not mask or mask & bit)
+
+
+def _as_logged(draft: Draft, function: str) -> Draft:
+    by_name = zip(("Forward", "BackwardData", "BackwardWeights"), Direction, strict=True)
+    named = tuple(direction for name, direction in by_name if name in function)
+    draft = replace(draft, directions=draft.directions or named)
+    if not draft.is_transposed:
+        return draft
+    draft = _with_note(draft, "MIOpen logs no output padding: transposed lines were read with none")
+    if draft.groups > 1 and function.startswith("LogCmd"):
+        draft = replace(draft, out_channels=draft.out_channels * draft.groups)
+        draft = _with_note(draft, "-k was read as one group's channels, as MIOpen logs -m trans")
+    return draft
+
+
+def _with_note(draft: Draft, note: str) -> Draft:
+    return replace(draft, notes=(*draft.notes, note))
+
+
+def write(case: Case) -> str:
+    """The flags in the order in which MIOpen logs them."""
+    problem = case.problem
+    if reason := _why_inexpressible(problem):
+        raise InputError(f"MIOpenDriver cannot express {problem}: it has no {reason}")
+    depth, height, width = problem.axes_3d
+
+    def if_3d(value: int) -> int | None:
+        return value if len(problem.axes) == 3 else None
+
+    flags = {
+        **{"-n": problem.batch, "-c": problem.in_channels},
+        **{"--in_d": if_3d(depth.size), "-H": height.size, "-W": width.size},
+        "-k": problem.out_channels,
+        **{"--fil_d": if_3d(depth.filter), "-y": height.filter, "-x": width.filter},
+        **{"--pad_d": if_3d(depth.pad_before), "-p": height.pad_before, "-q": width.pad_before},
+        **{"--conv_stride_d": if_3d(depth.stride), "-u": height.stride, "-v": width.stride},
+        **{"--dilation_d": if_3d(depth.dilation), "-l": height.dilation, "-j": width.dilation},
+        "--spatial_dim": if_3d(3),
+        **{
+            f"--{key}": miopen_layout(problem.tensor(role).layout, role)
+            for role, key in LAYOUT_KEYS.items()
+        },
+        **{"-m": "conv", "-g": problem.groups, "-F": _DIRECTION_BITS[problem.direction], "-t": 1},
+    }
+    return f"MIOpenDriver {_WRITTEN_BASES[_types(problem)]} {write_flags(flags)}"
+
+
+def _types(problem: Problem) -> Types:
+    return Types(problem.x_type, problem.w_type, problem.y_type)
+
+
+def _why_inexpressible(problem: Problem) -> str | None:
+    if _types(problem) not in _WRITTEN_BASES:
+        return f"base word for the types {', '.join(_types(problem))}"
+    if problem.math is not Math.IEEE:
+        return f"--math {problem.math}"
+    if any(axis.pad_before != axis.pad_after for axis in problem.axes):
+        return "asymmetric padding"
+    for role, key in LAYOUT_KEYS.items():
+        layout = problem.tensor(role).layout
+        if miopen_layout(layout, role) is None:
+            return f"name for {key} {layout}"
+    return None
