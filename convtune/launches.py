@@ -5,7 +5,7 @@ zones, edited as IR, and replayed without convtune.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from convtune.problem import DType
@@ -25,7 +25,8 @@ class Pointer:
 class TensorMap:
     """A TMA descriptor: a strided view of a buffer, moved one box at a time.
 
-    Axes run slowest first, and strides and offset count elements.
+    Axes run slowest first, and strides and offset count elements. `box` is the shape that lands
+    in shared memory.
     """
 
     buffer: str
@@ -39,6 +40,19 @@ class TensorMap:
 
 
 Argument = Pointer | TensorMap | int
+
+
+def integer_bits(value: int) -> int:
+    """The width in which an integer argument is passed."""
+    return 32 if -(2**31) <= value < 2**31 else 64
+
+
+def describe_argument(argument: Argument) -> dict[str, Any]:
+    """An argument as JSON, the form that launchers and manifests use."""
+    if isinstance(argument, int):
+        return {"kind": "integer", "value": argument, "bits": integer_bits(argument)}
+    kind = "pointer" if isinstance(argument, Pointer) else "tensor_map"
+    return {"kind": kind, **asdict(argument), "dtype": argument.dtype.value}
 
 
 @dataclass(frozen=True)

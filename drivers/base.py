@@ -26,6 +26,14 @@ class Driver(ABC):
     target: Target
     torch_device: str | None = None
     """Where buffers live, if they are torch's. None means that they are NumPy's."""
+    device_count: int = 1
+    """How many devices of this kind the machine has."""
+
+    def make_current(self) -> None:  # noqa: B027
+        """Gives the process over to this device. Workers call it; `convtune.load` does not."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Called between problems, once the last one's buffers have been dropped."""
 
     @abstractmethod
     def load(self, program: Program | Kernel) -> Callable[[Buffers], Call]:
