@@ -2,4 +2,5 @@
 
 BUILT_IN: tuple[str, ...] = (
     # Each is `module:class`.
+    "convtune.solvers.vector.solver:VectorSolver",
 )

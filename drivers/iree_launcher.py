@@ -1,0 +1,121 @@
+"""Launches a binary that IREE compiled, directly on NumPy arrays.
+
+It needs only NumPy and IREE's runtime, so a captured folder carries a copy of it.
+"""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import iree.runtime as runtime
+import numpy as np
+from numpy.typing import NDArray
+
+ALIGNMENT = 64
+"""IREE's kernels assume it of every buffer, and crash without it."""
+
+_ELEMENT_TYPES = {
+    "float32": runtime.HalElementType.FLOAT_32,
+    "float16": runtime.HalElementType.FLOAT_16,
+    "bfloat16": runtime.HalElementType.BFLOAT_16,
+    "int8": runtime.HalElementType.INT_8,
+    "int32": runtime.HalElementType.INT_32,
+}
+
+
+class Executable:
+    """One launch, loaded. Its `main` function takes one flat tensor for each buffer.
+
+    With one thread it runs on the caller's. IREE has a single pool for more than that, so the
+    first such count in a process holds for all later ones.
+    """
+
+    def __init__(self, image: bytes, threads: int = 1) -> None:
+        instance, self._device, hal = _device(threads)
+        module = runtime.VmModule.copy_buffer(instance, image)
+        self._context = runtime.VmContext(instance, [hal, module])
+        self._main = module.lookup_function("main")
+        if self._main is None:
+            raise ValueError("the kernel's module has no function @main")
+
+    def bind(self, arrays: Sequence[NDArray[Any]]) -> Callable[[], None]:
+        """A function that runs the launch in place on these arrays, and keeps them alive.
+
+        Read-only arrays are taken too: the caller must see that the launch only reads them.
+        """
+        arguments = runtime.VmVariantList(len(arrays))
+        for array in arrays:
+            arguments.push_ref(self._view(array))
+        return _BoundLaunch(self._context, self._main, arguments, tuple(arrays))
+
+    def _view(self, array: NDArray[Any]) -> Any:
+        address = array.ctypes.data
+        if address % ALIGNMENT or not array.flags.c_contiguous:
+            raise ValueError(f"a buffer must be contiguous, and aligned to {ALIGNMENT} bytes")
+        # IREE imports only writable bytes.
+        interface = {"data": (address, False), "shape": (array.nbytes,), "typestr": "|u1"}
+        memory = np.asarray(SimpleNamespace(__array_interface__=interface))
+        buffer = self._device.allocator.import_host_allocation(
+            memory, runtime.MemoryType.DEVICE_LOCAL, runtime.BufferUsage.DEFAULT
+        )
+        return runtime.HalBufferView(
+            buffer, [array.size], _ELEMENT_TYPES[array.dtype.type.__name__]
+        )
+
+
+class _BoundLaunch:
+    def __init__(self, context: Any, main: Any, arguments: Any, arrays: object) -> None:
+        self._context, self._main, self._arguments = context, main, arguments
+        self._arrays_kept_alive = arrays
+
+    def __call__(self) -> None:
+        self._context.invoke(self._main, self._arguments, runtime.VmVariantList(1))
+
+
+@functools.cache
+def _instance() -> Any:
+    return runtime.VmInstance()
+
+
+@functools.cache
+def _device(threads: int) -> tuple[Any, Any, Any]:
+    if threads > 1:
+        runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
+    device = runtime.get_device("local-task" if threads > 1 else "local-sync")
+    return _instance(), device, runtime.create_hal_module(_instance(), device)
+
+
+def load_for_gdb(image: bytes, library: Path) -> tuple[Executable, str]:
+    """Loads a launch on one thread, and gives the gdb command that reads its symbols.
+
+    IREE maps the code by itself, unseen by gdb. `library` is the kept stage of that name. After
+    the command, gdb can break at the binary's `symbol`. Linux only.
+    """
+    _device(1)
+    before = _anonymous_code()
+    executable = Executable(image)
+    (start,) = _anonymous_code() - before
+    return executable, f'add-symbol-file "{library}" -o {start - _first_code_page(library):#x}'
+
+
+def _anonymous_code() -> set[int]:
+    mappings = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
+    return {
+        int(span.split("-")[0], 16)
+        for span, permissions, _, _, _, *file in mappings
+        if permissions == "r-xp" and not file
+    }
+
+
+def _first_code_page(library: Path) -> int:
+    """Where a 64-bit ELF file's executable segment is mapped, counted from the file's base."""
+    elf = library.read_bytes()
+    table, entry_size, entries = struct.unpack_from("<Q14xHH", elf, 32)
+    for entry in range(table, table + entries * entry_size, entry_size):
+        flags, address, page = struct.unpack_from("<4xI8xQ24xQ", elf, entry)
+        if flags & 1:
+            return int(address - address % page)
+    raise ValueError(f"{library} holds no code")
