@@ -2,5 +2,6 @@
 
 BUILT_IN: tuple[str, ...] = (
     # Each is `module:class`.
+    "convtune.solvers.igemm.solver:ImplicitGemm",
     "convtune.solvers.vector.solver:VectorSolver",
 )

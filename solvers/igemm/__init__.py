@@ -1,0 +1,1 @@
+"""The portable implicit GEMM, which takes every supported problem."""

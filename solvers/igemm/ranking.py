@@ -1,0 +1,204 @@
+"""Which configs are worth trying, and in what order: estimates of resources and of time."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from math import ceil, prod
+
+from convtune.problem import DType, Problem
+from convtune.solvers.igemm.indexing import VECTOR_BYTES
+from convtune.solvers.igemm.plan import Plan
+from convtune.solvers.igemm.tiling import Tiling
+from convtune.solvers.shared import card as figures
+from convtune.solvers.shared.arithmetic import next_power_of_2
+from convtune.solvers.shared.card import Card, uses_tensor_cores
+
+MOST_SPLITS = 1024
+
+_MOST_CONFIGS = 40
+_MOST_OF_ONE_TILE = 4
+_SLOWEST_KEPT = 3.0
+"""Times the best estimate."""
+_MOST_REGISTERS = 240
+_MOST_LOADS_PER_THREAD = 48
+"""In one step. Compile time grows with them."""
+_MOST_WORKSPACE_BYTES = 1 << 30
+_SMALLEST_ASYNC_BYTES = 4
+
+# block_m, block_n, warps
+_TENSOR_CORE_TILES = (
+    (128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8), (256, 64, 4), (256, 64, 8),
+    (64, 256, 4), (128, 64, 4), (128, 64, 8), (64, 128, 4), (64, 64, 4), (256, 32, 4),
+    (128, 32, 4), (64, 32, 4), (256, 16, 4), (128, 16, 4), (64, 16, 4), (32, 64, 4),
+    (32, 32, 2), (16, 64, 2), (32, 16, 2), (16, 16, 1),
+)  # fmt: skip
+# Without tensor cores a dot unrolls into one instruction for each product.
+_SCALAR_TILES = (
+    (128, 128, 8), (128, 64, 4), (128, 64, 8), (64, 128, 8), (64, 64, 4), (128, 32, 4),
+    (64, 32, 4), (32, 64, 4), (128, 16, 4), (64, 16, 4), (32, 32, 4), (32, 16, 2), (16, 16, 2),
+)  # fmt: skip
+
+
+def least_block_k(problem: Problem) -> int:
+    return 32 if problem.x_type is DType.I8 else 16
+
+
+def shared_memory(problem: Problem, tiling: Tiling, card: Card) -> int:
+    """Bytes for the operands' tiles. Narrow loads pass through registers, and need one buffer."""
+    itemsize = problem.x_type.itemsize
+    buffers = tiling.stages if card.has_warp_groups else max(1, tiling.stages - 1)
+    sides = zip((tiling.block_m, tiling.block_n), tiling.plan(problem).vector_lengths, strict=True)
+    return sum(
+        side * tiling.block_k * itemsize * (buffers if _is_async(length, problem) else 1)
+        for side, length in sides
+    )
+
+
+def _is_async(vector_length: int, problem: Problem) -> bool:
+    return vector_length * problem.x_type.itemsize >= _SMALLEST_ASYNC_BYTES
+
+
+def _loads(plan: Plan) -> float:
+    """The load instructions of one step, summed over a program's threads."""
+    of_a, of_b = plan.vector_lengths
+    return plan.k.block * (plan.m.block / of_a + plan.n.block / of_b)
+
+
+def registers(problem: Problem, tiling: Tiling, card: Card) -> int:
+    threads = tiling.warps * card.warp_size
+    totals = tiling.block_m * tiling.block_n / threads
+    operands = 0 if uses_tensor_cores(problem) else totals + 32
+    return int(40 + totals + operands + 4 * _loads(tiling.plan(problem)) / threads)
+
+
+def _products_per_cycle(problem: Problem, tiling: Tiling, card: Card) -> float:
+    """What one multiprocessor reaches: small tiles starve on shared memory."""
+    if not uses_tensor_cores(problem):
+        per_thread = tiling.block_m * tiling.block_n / (tiling.warps * card.warp_size)
+        return 128 * per_thread / (per_thread + 16)
+    peak = 8192 / problem.x_type.itemsize
+    if not card.has_warp_groups or tiling.block_m < 64:
+        peak /= 2
+    return peak * tiling.block_n / (tiling.block_n + 32)
+
+
+def _product_cycles(problem: Problem, tiling: Tiling, card: Card) -> float:
+    plan = tiling.plan(problem)
+    area = tiling.block_m * tiling.block_n
+    step_bytes = (tiling.block_m + tiling.block_n) * tiling.block_k * problem.x_type.itemsize
+    demands = (
+        area * tiling.block_k / _products_per_cycle(problem, tiling, card),
+        step_bytes / figures.CACHE_BYTES_PER_CYCLE,
+        _loads(plan) / 12,
+    )
+    busy = max(demands) + 0.25 * sum(demands)
+    is_pipelined = all(_is_async(length, problem) for length in plan.vector_lengths)
+    in_flight = max(1, tiling.stages - 1) if is_pipelined else 1
+    step_latency = max(figures.MEMORY_LATENCY_CYCLES / in_flight, busy + 120)
+
+    steps = ceil(plan.mean_steps / tiling.split_k)
+    epilogue = area / 16
+    alone = steps * step_latency + epilogue + 2 * figures.MEMORY_LATENCY_CYCLES
+    resident = card.resident_programs(
+        tiling.warps, registers(problem, tiling, card), shared_memory(problem, tiling, card)
+    )
+    programs = ceil(plan.tiles * tiling.split_k / card.units)
+    by_work, by_latency = programs * (steps * busy + epilogue), ceil(programs / resident) * alone
+    return max(by_work, by_latency) + 0.25 * min(by_work, by_latency)
+
+
+def _workspace_bytes(problem: Problem, tiling: Tiling) -> list[int]:
+    tensors = tiling.plan(problem).tensors
+    sizes = [tensors[role].nbytes for role in tiling.packed_roles(problem)]
+    if tiling.split_k > 1:
+        sizes.append(4 * tiling.split_k * tensors[problem.result_role].numel)
+    return sizes
+
+
+def _cycles(problem: Problem, tiling: Tiling, card: Card) -> float:
+    bandwidth = card.units * figures.MEMORY_BYTES_PER_CYCLE
+    product, traffic = _product_cycles(problem, tiling, card), problem.nbytes / bandwidth
+    extra_launches = sum(
+        figures.LAUNCH_CYCLES + 2 * nbytes / bandwidth
+        for nbytes in _workspace_bytes(problem, tiling)
+    )
+    return figures.LAUNCH_CYCLES + max(product, traffic) + 0.1 * product + extra_launches
+
+
+def _packings(problem: Problem) -> list[tuple[int, int]]:
+    """No packing, and each choice in which every packed operand widens the loads."""
+
+    def width(pack_a: int, pack_b: int) -> int:
+        tiling = Tiling(64, 64, VECTOR_BYTES, 4, 1, pack_a=pack_a, pack_b=pack_b)
+        return prod(tiling.plan(problem).vector_lengths)
+
+    return [
+        (pack_a, pack_b)
+        for pack_a, pack_b in itertools.product((0, 1), repeat=2)
+        if not (pack_a and width(1, pack_b) <= width(0, pack_b))
+        and not (pack_b and width(pack_a, 1) <= width(pack_a, 0))
+    ]
+
+
+def _tiles(problem: Problem, card: Card) -> Iterator[Tiling]:
+    """Tiles that the matrices fill, and that a thread's registers hold."""
+    tiles: tuple[tuple[int, int, int], ...] = _SCALAR_TILES
+    depths = [16]
+    if uses_tensor_cores(problem):
+        tiles = _TENSOR_CORE_TILES
+        depths = [nbytes // problem.x_type.itemsize for nbytes in (32, 64, 128, 256)]
+    least_k = least_block_k(problem)
+    for packing, (block_m, block_n, warps), block_k in itertools.product(
+        _packings(problem), tiles, depths
+    ):
+        if block_k < least_k:
+            continue
+        tiling = Tiling(block_m, block_n, block_k, warps, 1, 1, *packing)
+        plan = tiling.plan(problem)
+        sides = ((plan.m, 16), (plan.n, 16), (plan.k, least_k))
+        if (
+            all(side.block <= max(least, next_power_of_2(side.size)) for side, least in sides)
+            and registers(problem, tiling, card) <= _MOST_REGISTERS
+            and _loads(plan) <= _MOST_LOADS_PER_THREAD * warps * card.warp_size
+        ):
+            yield tiling
+
+
+def _split_counts(plan: Plan, card: Card) -> set[int]:
+    """No split, and those that fill the card about once, twice and four times."""
+    steps = ceil(plan.mean_steps)
+    wanted = (min(waves * card.units // plan.tiles, steps // 2, MOST_SPLITS) for waves in (1, 2, 4))
+    return {1} | {ceil(steps / ceil(steps / splits)) for splits in wanted if splits > 1}
+
+
+def _candidates(problem: Problem, card: Card) -> Iterator[Tiling]:
+    for tile in _tiles(problem, card):
+        plan = tile.plan(problem)
+        is_pipelined = any(_is_async(length, problem) for length in plan.vector_lengths)
+        for splits in sorted(_split_counts(plan, card)):
+            steps = ceil(plan.k.blocks / splits)
+            depths = (2,) if card.is_amd else (3, 4, 6) if is_pipelined else (1,)
+            for stages in sorted({min(depth, steps) for depth in depths}):
+                tiling = replace(tile, stages=stages, split_k=splits)
+                if (
+                    shared_memory(problem, tiling, card) <= card.shared_memory
+                    and sum(_workspace_bytes(problem, tiling)) <= _MOST_WORKSPACE_BYTES
+                ):
+                    yield tiling
+
+
+@lru_cache(maxsize=32)
+def ranked_tilings(problem: Problem, card: Card) -> tuple[Tiling, ...]:
+    """Best first. The estimates are rough, so a tile's variants give way to other tiles."""
+    estimates = {tiling: _cycles(problem, tiling, card) for tiling in _candidates(problem, card)}
+    slowest = _SLOWEST_KEPT * min(estimates.values())
+    variants: Counter[tuple[int, ...]] = Counter()
+    handicapped = {}
+    for tiling in sorted(estimates, key=estimates.__getitem__):
+        tile = (tiling.block_m, tiling.block_n, tiling.pack_a)
+        if estimates[tiling] <= slowest and variants[tile] < _MOST_OF_ONE_TILE:
+            handicapped[tiling] = estimates[tiling] * (1 + 0.1 * variants[tile])
+            variants[tile] += 1
+    return tuple(sorted(handicapped, key=handicapped.__getitem__)[:_MOST_CONFIGS])

@@ -1,0 +1,63 @@
+"""The `igemm` solver."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from types import MappingProxyType
+
+from convtune.case import Config, Value
+from convtune.launches import Kernel
+from convtune.problem import Problem
+from convtune.solvers.base import Solver
+from convtune.solvers.igemm import ranking
+from convtune.solvers.igemm.tiling import Tiling
+from convtune.solvers.shared import package_files
+from convtune.solvers.shared.card import MOST_PROGRAMS, Card
+from convtune.target import Target
+
+# Below about this much work, launch latency decides, and a light kernel may beat a specialised one.
+_SMALL_PROBLEM_FLOPS = 2_000_000_000
+
+
+class ImplicitGemm(Solver):
+    """A portable implicit GEMM in Triton, for every direction, type and layout."""
+
+    name = "igemm"
+    devices = ("gpu", "interpreter")
+    is_implicit_gemm = True
+    space: Mapping[str, Sequence[Value]] = MappingProxyType(
+        {
+            "block_m": (16, 32, 64, 128, 256),
+            "block_n": (16, 32, 64, 128, 256),
+            "block_k": (16, 32, 64, 128, 256),
+            "warps": (1, 2, 4, 8, 16),
+            "stages": range(1, 9),
+            "split_k": range(1, ranking.MOST_SPLITS + 1),
+            "pack_a": (0, 1),
+            "pack_b": (0, 1),
+        }
+    )
+
+    def priority(self, problem: Problem, target: Target) -> int:
+        return 2 if problem.useful_flops < _SMALL_PROBLEM_FLOPS else 1
+
+    def configs(self, problem: Problem, target: Target) -> Iterable[Config]:
+        return map(asdict, ranking.ranked_tilings(problem, Card.of(target)))
+
+    def why_invalid(self, problem: Problem, config: Config, target: Target) -> str | None:
+        tiling, card = Tiling.of(config), Card.of(target)
+        if tiling.block_k < (least := ranking.least_block_k(problem)):
+            return f"{problem.x_type} needs a block_k of at least {least}"
+        if (needed := ranking.shared_memory(problem, tiling, card)) > card.shared_memory:
+            return f"it needs {needed} bytes of shared memory, and there are {card.shared_memory}"
+        if (tiles := tiling.plan(problem).tiles) > MOST_PROGRAMS:
+            return f"{tiles} tiles are more than a grid can hold"
+        return None
+
+    def kernel(self, problem: Problem, config: Config, target: Target) -> Kernel:
+        from convtune.solvers.igemm.build import build_kernel
+
+        return build_kernel(problem, Tiling.of(config), target)
+
+    def source_files(self) -> Iterable[Path]:
+        return package_files(__file__)
