@@ -1,0 +1,145 @@
+"""Names the fault behind a failed round, launching again where that tells faults apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from convtune.trial import Fault
+from convtune.validation import explain
+from convtune.validation.arrays import Array
+from convtune.validation.bench import Bench
+from convtune.validation.data_sets import DataSet
+from convtune.validation.guards import is_poison
+from convtune.validation.survey import Survey, survey
+from convtune.validation.tally import Failure, Tally
+
+# As shares of the result's typical size. On the thin set, summing in bf16 stays under both and
+# one lost term does not.
+_ROUNDING_RMS = 1 / 32
+_ROUNDING_WORST = 1 / 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fault: Fault | None = None
+    """None if the kernel passed."""
+    detail: str = ""
+    """One line."""
+    launches: int = 0
+    """All that were checked if the kernel passed, and else those of the round that failed."""
+    bad_launches: int = 0
+    error_map: str = ""
+    data_set: str = ""
+    """The one that failed."""
+    first_wrong: int | None = None
+    """A flat, stored index into the result."""
+
+
+def diagnose(bench: Bench, tally: Tally, failure: Failure, thin: DataSet) -> Verdict:
+    problem, role = bench.problem, bench.problem.result_role
+    found = _survey(bench, failure.buffers[role], failure.data_set)
+    how_often = f"in {tally.bad_launches} of {tally.launches} launches"
+    if tally.damage:
+        fault, clauses = tally.damage.fault, [f"{tally.damage.words} {how_often}"]
+        if found:
+            clauses += [explain.describe_count(found), explain.describe_worst(role, found)]
+    else:
+        assert found, "a launch that did no damage was bad for its result"
+        fault, cause = _Inquiry(bench, tally, failure, found).name_fault(thin)
+        pattern = explain.describe_pattern(problem, found)
+        summary = ", ".join([f"{explain.describe_count(found)} {how_often}", *pattern])
+        clauses = [summary, cause, explain.describe_worst(role, found)]
+    return Verdict(
+        fault,
+        "; ".join(filter(None, clauses)),
+        tally.launches,
+        tally.bad_launches,
+        explain.draw_map(role, found) if found else "",
+        failure.data_set.name,
+        found.first if found else None,
+    )
+
+
+def _survey(bench: Bench, result: Array, data_set: DataSet) -> Survey | None:
+    tensor = bench.problem.tensor(bench.problem.result_role)
+    return survey(tensor, result, data_set.bounds(bench.subject.exact), bench.arrays)
+
+
+def _looks_like_rounding(found: Survey | None, data_set: DataSet) -> bool:
+    return (
+        found is not None
+        and not found.tensor.dtype.is_integer
+        and found.rms_error <= _ROUNDING_RMS * data_set.typical_size
+        and abs(found.got - found.expected) <= _ROUNDING_WORST * data_set.typical_size
+    )
+
+
+class _Inquiry:
+    """Why a result was wrong."""
+
+    def __init__(self, bench: Bench, tally: Tally, failure: Failure, found: Survey) -> None:
+        self.bench, self.tally, self.failure, self.found = bench, tally, failure, found
+        self.arrays, self.role = bench.arrays, bench.problem.result_role
+        self.wrong_result = failure.buffers[self.role]
+
+    def name_fault(self, thin: DataSet) -> tuple[Fault, str]:
+        """The fault, and its cause in words if that is known."""
+        if self._is_stale():
+            fault = Fault.FLAKY if self.failure.had_passed else Fault.MISMATCH
+            return fault, "the result is that of the previous launch's inputs"
+        if not self.tally.is_intermittent and self._is_imprecise(thin):
+            return Fault.PRECISION, "the errors are those of arithmetic narrower than fp32"
+        if self.tally.is_intermittent or self.tally.results_differ:
+            return Fault.FLAKY, "differs from launch to launch"
+        return self._name_steady_fault()
+
+    def _is_stale(self) -> bool:
+        previous = self.failure.previous
+        return previous is not None and not previous.bounds(self.bench.subject.exact).any_wrong(
+            self.wrong_result, self.arrays
+        )
+
+    def _is_imprecise(self, thin: DataSet) -> bool:
+        """A lost term and narrow arithmetic look alike in a long sum, but not in a short one."""
+        if self.found.poisoned:
+            return False
+        if self.failure.data_set is thin:
+            return _looks_like_rounding(self.found, thin)
+        self.bench.prepare(thin)
+        self.bench.launch(thin)
+        return _looks_like_rounding(_survey(self.bench, self.bench.result, thin), thin)
+
+    def _name_steady_fault(self) -> tuple[Fault, str]:
+        """Takes away each source of poison in turn, to see which one the result depends on."""
+        bench = self.bench
+        if self._is_changed_by(bench.zero_input_guards):
+            return Fault.STRAY_READ, "the result depends on memory outside the inputs"
+        for name in bench.subject.workspaces:
+            if self._is_changed_by(self._zeroing(name)):
+                return Fault.UNWRITTEN, f"the workspace {name} is read before it is written"
+        if self._is_changed_by(self._zeroing(self.role)):
+            if self._was_added_to():
+                return Fault.UNWRITTEN, "the output was added to, not overwritten"
+            return Fault.UNWRITTEN, f"{self.found.poisoned:,} never written"
+        if self.found.poisoned:
+            return Fault.UNWRITTEN, f"{self.found.poisoned:,} hold NaN or poison"
+        return Fault.MISMATCH, ""
+
+    def _zeroing(self, name: str) -> Callable[[], None]:
+        return lambda: self.bench.guarded[name].fill(0)
+
+    def _is_changed_by(self, change: Callable[[], None]) -> bool:
+        """Whether the poison leaves the result or, if it held none, the result changes at all."""
+        self.bench.prepare(self.failure.data_set)
+        change()
+        self.bench.launch(self.failure.data_set)
+        if self.found.poisoned:
+            return not is_poison(self.bench.result, self.found.tensor.dtype, self.arrays).any()
+        return bool(self.arrays.any_bit_differs(self.bench.result, self.wrong_result))
+
+    @np.errstate(invalid="ignore")
+    def _was_added_to(self) -> bool:
+        """After a launch on a zeroed output, an element that is never written is still zero."""
+        result = self.bench.result
+        return bool(((result != self.wrong_result) & (result != 0)).any())
