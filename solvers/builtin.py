@@ -4,4 +4,5 @@ BUILT_IN: tuple[str, ...] = (
     # Each is `module:class`.
     "convtune.solvers.igemm.solver:ImplicitGemm",
     "convtune.solvers.vector.solver:VectorSolver",
+    "convtune.solvers.hopper.solver:HopperSolver",
 )

@@ -1,0 +1,75 @@
+"""From a program's turn to its job, and from a box's number to its place."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from convtune.solvers.hopper.kernels.compat import unrolled
+
+
+class Job(NamedTuple):
+    first_slab: gl.tensor
+    first_column: gl.tensor
+    group: gl.tensor
+    split: gl.tensor
+    phase: gl.tensor
+
+
+@gluon.jit
+def count_turns(plan: gl.constexpr) -> Any:
+    schedule: gl.constexpr = plan.schedule
+    return gl.cdiv(schedule.tiles - gl.program_id(0), schedule.programs) * schedule.phases
+
+
+@gluon.jit
+def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
+    """A program takes all phases of a tile, since they differ in length but their sum does not."""
+    schedule: gl.constexpr = plan.schedule
+    tile = gl.program_id(0) + turn // schedule.phases * schedule.programs
+    row_tile = tile // schedule.column_blocks
+    plane = row_tile // schedule.row_tiles
+    return Job(
+        row_tile % schedule.row_tiles * plan.pipeline.tile_slabs,
+        tile % schedule.column_blocks * plan.pipeline.block_n,
+        plane % schedule.groups,
+        plane // schedule.groups % schedule.splits,
+        # Neighbours start on different phases, so that they do not all store at once.
+        (turn + row_tile) % schedule.phases,
+    )
+
+
+@gluon.jit
+def share_of(length: gl.constexpr, job: Job, plan: gl.constexpr) -> Any:
+    """The start and end of this job's split of a sum."""
+    least: gl.constexpr = length // plan.schedule.splits
+    longer: gl.constexpr = length % plan.schedule.splits
+    start = job.split * least + gl.minimum(job.split, longer)
+    return start, start + least + (job.split < longer).to(gl.int32)
+
+
+@gluon.jit
+def box_position(box: gl.tensor, plan: gl.constexpr, axis: gl.constexpr) -> Any:
+    sweep: gl.constexpr = plan.sweeps[axis]
+    return box // sweep.box_period % sweep.boxes * sweep.box
+
+
+@gluon.jit
+def box_corner(box: gl.tensor, plan: gl.constexpr) -> Any:
+    return [box_position(box, plan, axis) for axis in unrolled(plan.rank)]
+
+
+@gluon.jit
+def in_group(coordinates: gl.tuple, job: Job, plan: gl.constexpr) -> Any:
+    """A tensor map has an axis for the group only if there are several: five axes are few."""
+    if plan.schedule.groups > 1:
+        coordinates = [job.group] + coordinates  # noqa: RUF005
+    return coordinates
+
+
+@gluon.jit
+def in_result(coordinates: gl.tuple, job: Job, plan: gl.constexpr) -> Any:
+    coordinates = in_group(coordinates, job, plan)
+    if plan.schedule.splits > 1:
+        coordinates = [job.split] + coordinates  # noqa: RUF005
+    return coordinates

@@ -1,0 +1,69 @@
+"""A ring of buffers in shared memory, filled by TMA and drained by warpgroups.
+
+Both sides count the stages that they have passed. That count gives the slot, and the lap gives
+the parity to wait for.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+
+class Ring(NamedTuple):
+    buffers: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    drained: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def allocate_boxes(tensor_map: tma.tensor_descriptor, count: gl.constexpr) -> Any:
+    shape: gl.constexpr = [count] + tensor_map.block_type.shape  # noqa: RUF005
+    return gl.allocate_shared_memory(tensor_map.dtype, shape, tensor_map.layout)
+
+
+@gluon.jit
+def allocate_barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Any:
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(count):
+        mbarrier.init(barriers.index(index), count=arrivals)
+    return barriers
+
+
+@gluon.jit
+def allocate_ring(
+    tensor_map: tma.tensor_descriptor,
+    stages: gl.constexpr,
+    boxes_per_stage: gl.constexpr,
+    readers: gl.constexpr,
+) -> Ring:
+    buffers = allocate_boxes(tensor_map, stages * boxes_per_stage)
+    return Ring(buffers, allocate_barriers(stages, 1), allocate_barriers(stages, readers))
+
+
+@gluon.jit
+def begin_filling(ring: Ring, stage: gl.tensor, nbytes: gl.constexpr) -> Any:
+    """Waits until the stage's slot is free. Returns the slot, whose barrier awaits `nbytes`."""
+    stages: gl.constexpr = ring.filled.shape[0]
+    slot = stage % stages
+    # A new barrier counts as having passed parity 1, so the first lap does not wait.
+    mbarrier.wait(ring.drained.index(slot), (stage // stages & 1) ^ 1)
+    mbarrier.expect(ring.filled.index(slot), nbytes)
+    return slot
+
+
+@gluon.jit
+def wait_until_filled(ring: Ring, stage: gl.tensor) -> Any:
+    """Returns the stage's slot."""
+    stages: gl.constexpr = ring.filled.shape[0]
+    slot = stage % stages
+    mbarrier.wait(ring.filled.index(slot), stage // stages & 1)
+    return slot
+
+
+@gluon.jit
+def release_previous(ring: Ring, stage: gl.tensor, condition: gl.tensor) -> None:
+    """Frees the stage before this one. One thread speaks for its warpgroup, so sync it first."""
+    stages: gl.constexpr = ring.filled.shape[0]
+    mbarrier.arrive(ring.drained.index((stage + stages - 1) % stages), pred=condition)

@@ -1,0 +1,146 @@
+"""A problem in the form that TMA can address: channels fastest, and strides of whole 16 bytes."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import gcd, prod
+
+from convtune.problem import Axis, Direction, Problem, Role, Tensor
+from convtune.solvers.hopper.packing import PackedAxis, Packing
+from convtune.solvers.hopper.plan import ceil_div, round_up
+
+_ALIGNMENT = 8
+"""Elements in 16 bytes."""
+
+FOLDS = ("none", "width", "rows")
+"""With few channels, a filter row is read as one run of them: `width`. `rows` also interleaves
+the image rows that a stride passes over, which makes the runs longer and the taps fewer."""
+
+
+@dataclass(frozen=True)
+class PixelAxis:
+    """A spatial axis, the batch, or several of those that can be walked as one."""
+
+    axis: Axis
+    x_stride: int
+    y_stride: int
+
+
+@dataclass(frozen=True)
+class Operands:
+    packings: Mapping[Role, Packing]
+    channels: Mapping[Role, int]
+    """The length of each tensor's fastest axis, as TMA sees it."""
+    axes: tuple[PixelAxis, ...]
+
+    @property
+    def taps(self) -> int:
+        return prod(pixel_axis.axis.filter for pixel_axis in self.axes)
+
+
+def why_cannot_fold(problem: Problem, fold: str) -> str | None:
+    height, width = problem.axes[-2:]
+    if fold == "none":
+        return None
+    if problem.direction is Direction.BWD or problem.groups > 1:
+        return "folding needs one group, and x as an input"
+    if width.dilation > 1:
+        return "a dilated filter's row is not one run of memory"
+    if fold == "rows" and (height.stride == 1 or height.dilation > 1):
+        return "fold=rows needs a stride, and no dilation, along the height"
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def lay_out(problem: Problem, fold: str) -> Operands:
+    y = _channels_last(problem.y, "NDHWG")
+    if fold == "none":
+        x, w = _channels_last(problem.x, "NDHWG"), _channels_last(problem.w, "GNDHW")
+        axes, x_channels, w_channels = problem.axes_3d, x.stride("G"), w.stride("W")
+        width_stride = x.stride("W")
+    else:
+        x, w, axes = _folded(problem, interleave_rows=fold == "rows")
+        x_channels, w_channels = problem.axes[-1].filter * x.stride("W"), w.stride("H")
+        width_stride = problem.axes[-1].stride * x.stride("W")
+    x_strides = (*(x.stride(letter) for letter in "NDH"), width_stride)
+    pixel_axes = [
+        PixelAxis(axis, x_stride, y.stride(letter))
+        for letter, axis, x_stride in zip(
+            "NDHW", (Axis(problem.batch, 1), *axes), x_strides, strict=True
+        )
+    ]
+    if problem.direction is not Direction.BWD:
+        pixel_axes = [_without_unread_pixels(pixel_axis) for pixel_axis in pixel_axes]
+    return Operands(
+        packings={"x": x, "w": w, "y": y},
+        channels={"x": x_channels, "w": w_channels, "y": y.stride("G")},
+        axes=_merge(pixel_axes),
+    )
+
+
+def _whole(tensor: Tensor, letters: str) -> tuple[PackedAxis, ...]:
+    return tuple(PackedAxis(letter, tensor.size(letter)) for letter in letters)
+
+
+def _channels_last(tensor: Tensor, slower: str) -> Packing:
+    channels = PackedAxis("C", round_up(tensor.size("C"), _ALIGNMENT))
+    return Packing(tensor, (*_whole(tensor, slower), channels))
+
+
+def _folded(problem: Problem, interleave_rows: bool) -> tuple[Packing, Packing, tuple[Axis, ...]]:
+    """x with its padding written out, so that the windows along a row are overlapping runs."""
+    depth, height, width = problem.axes_3d
+    rows = height.stride if interleave_rows else 1
+    channels = round_up(problem.in_channels, _fewest_aligned(rows * width.stride))
+    pixel = (PackedAxis("H", rows), PackedAxis("C", channels))
+    aligned_pixels = _fewest_aligned(rows * channels)
+    starts = {"W": -width.pad_before}
+    if interleave_rows:
+        starts["H"] = -height.pad_before
+        taps = ceil_div(height.filter, rows)
+        height = Axis(height.out + taps - 1, taps)
+
+    def packing(tensor: Tensor, slower: str, tall: int, wide: int) -> tuple[PackedAxis, ...]:
+        image = (PackedAxis("H", tall, rows), PackedAxis("W", round_up(wide, aligned_pixels)))
+        return (*_whole(tensor, slower), *image, *pixel)
+
+    padded_width = (width.out - 1) * width.stride + width.filter
+    x = Packing(problem.x, packing(problem.x, "GND", height.size, padded_width), starts)
+    w = Packing(problem.w, packing(problem.w, "GND", height.filter, width.filter))
+    return x, w, (depth, height, Axis(width.out, 1))
+
+
+def _fewest_aligned(elements: int) -> int:
+    """How many pieces of this many elements make a multiple of 16 bytes."""
+    return _ALIGNMENT // gcd(_ALIGNMENT, elements)
+
+
+def _without_unread_pixels(pixel_axis: PixelAxis) -> PixelAxis:
+    """A stride under a filter of one tap is only a wider step through memory."""
+    axis = pixel_axis.axis
+    if axis.filter > 1 or axis.pad_before or axis.pad_after:
+        return pixel_axis
+    return PixelAxis(Axis(axis.out, 1), pixel_axis.x_stride * axis.stride, pixel_axis.y_stride)
+
+
+def _is_pointwise(axis: Axis) -> bool:
+    return axis == Axis(axis.size, 1, dilation=axis.dilation)
+
+
+def _merge(pixel_axes: list[PixelAxis]) -> tuple[PixelAxis, ...]:
+    """The fewer the axes, the fewer the boxes that overhang an edge."""
+    merged: list[PixelAxis] = []
+    for inner in pixel_axes:
+        size = inner.axis.size
+        if _is_pointwise(inner.axis) and size == 1:
+            continue
+        if (
+            merged
+            and _is_pointwise(inner.axis)
+            and _is_pointwise(merged[-1].axis)
+            and merged[-1].x_stride == size * inner.x_stride
+        ):
+            outer = merged.pop()
+            inner = PixelAxis(Axis(outer.axis.size * size, 1), inner.x_stride, inner.y_stride)
+        merged.append(inner)
+    return tuple(merged) or (pixel_axes[0],)

@@ -1,0 +1,90 @@
+"""The solver's face: where it applies, its parameters and its kernel."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, cast
+
+from convtune.case import Config, Value
+from convtune.launches import Kernel
+from convtune.problem import DType, Problem
+from convtune.solvers.base import Solver
+from convtune.solvers.hopper import ranking
+from convtune.solvers.hopper.operands import FOLDS, lay_out
+from convtune.solvers.hopper.planning import InvalidConfigError, Knobs, make_plan
+from convtune.solvers.hopper.sweeps import BOXES
+from convtune.target import Target
+
+_FEWEST_GROUP_CHANNELS = 16
+_MOST_PIXELS = 2**30
+"""Coordinates are 32 bits wide, and the last tile overhangs."""
+
+
+class HopperSolver(Solver):
+    """Warp-specialised implicit GEMM with TMA and wgmma, for fp16 and bf16 on Hopper."""
+
+    name = "hopper"
+    devices = ("gpu",)
+    is_implicit_gemm = True
+    space: Mapping[str, Sequence[Value]] = MappingProxyType(
+        {
+            "warpgroups": (1, 2, 3),
+            "ping_pong": (False, True),
+            "slabs": (1, 2, 3, 4),
+            "block_n": ranking.BLOCK_NS,
+            "block_k": ranking.BLOCK_KS,
+            "stages": range(2, ranking.MOST_STAGES + 1),
+            "store_buffers": (1, 2, 4),
+            "splits": range(1, ranking.MOST_SPLITS + 1),
+            "resident": (False, True),
+            "halo": (False, True),
+            "box": BOXES,
+            "fold": FOLDS,
+        }
+    )
+
+    def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
+        if target.arch != "sm_90":
+            return f"it needs a Hopper GPU (sm_90), not {target.arch}"
+        if problem.x_type not in (DType.FP16, DType.BF16):
+            return "it takes fp16 and bf16 only"
+        channels = min(problem.group_in_channels, problem.group_out_channels)
+        if problem.groups > 1 and channels < _FEWEST_GROUP_CHANNELS:
+            return f"groups of under {_FEWEST_GROUP_CHANNELS} channels would leave its tiles empty"
+        pixels = max(
+            tensor.numel // (tensor.size("G") * tensor.size("C"))
+            for tensor in (problem.x, problem.y)
+        )
+        if pixels > _MOST_PIXELS:
+            return f"it takes at most {_MOST_PIXELS:,} pixels"
+        if not ranking.short_list(problem, target):
+            return "its axes and strides are beyond what TMA can describe"
+        return None
+
+    def priority(self, problem: Problem, target: Target) -> int:
+        return 8
+
+    def configs(self, problem: Problem, target: Target) -> Iterable[Config]:
+        return map(asdict, ranking.short_list(problem, target))
+
+    def why_invalid(self, problem: Problem, config: Config, target: Target) -> str | None:
+        try:
+            make_plan(problem, _knobs(config), target)
+        except InvalidConfigError as error:
+            return str(error)
+        return None
+
+    def kernel(self, problem: Problem, config: Config, target: Target) -> Kernel:
+        from convtune.solvers.hopper.launches import build_kernel
+
+        knobs = _knobs(config)
+        plan = make_plan(problem, knobs, target)
+        return build_kernel(problem, lay_out(problem, knobs.fold), plan)
+
+    def source_files(self) -> Iterable[Path]:
+        return Path(__file__).parent.rglob("*.py")
+
+
+def _knobs(config: Config) -> Knobs:
+    return Knobs(**cast(Mapping[str, Any], config))

@@ -1,0 +1,116 @@
+"""Runs the Python bodies of Gluon kernels on the CPU, to check their indices and barriers.
+
+Triton's interpreter knows nothing of TMA, wgmma or warp roles. This covers the part of the language
+that the Hopper solver uses, and takes no account of layouts.
+"""
+
+import functools
+import random
+from types import FunctionType, SimpleNamespace
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import triton
+
+from convtune.launches import TensorMap
+from tests.support.gluon_simulator_block import ThreadBlock
+from tests.support.gluon_simulator_memory import (
+    Block,
+    Descriptor,
+    Pointers,
+    Scalar,
+    require,
+)
+
+NUMPY_TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
+
+
+def simulate(kernel, buffers, shared_memory, seed=0):
+    """Runs every launch on `buffers`, which are flat arrays by name. Workspaces start as NaN."""
+    buffers = buffers | {
+        name: np.full(workspace.count, np.nan, NUMPY_TYPES[workspace.dtype])
+        for name, workspace in kernel.workspaces.items()
+    }
+    order = random.Random(seed)
+    for launch in kernel.launches:
+        arguments = {
+            name: Descriptor(argument, buffers[argument.buffer])
+            if isinstance(argument, TensorMap)
+            else Pointers(buffers[argument.buffer])
+            for name, argument in launch.arguments.items()
+        }
+        (programs,) = launch.grid
+        for program in range(programs):
+            block = ThreadBlock(program, order, launch.options.get("launch_pdl", False))
+            with mock.patch.object(triton.JITFunction, "__call__", _caller(block)):
+                launch.source(**arguments, **launch.constants)
+            require(block.shared_bytes <= shared_memory, "shared memory runs out")
+
+
+def _caller(block):
+    """Calls a kernel function's own body, with stand-ins for the names that it imports."""
+    stand_ins = _stand_ins(block)
+
+    @functools.cache
+    def rebound(function):
+        scope = {
+            name: value.value if isinstance(value, triton.language.constexpr) else value
+            for name, value in function.__globals__.items()
+        }
+        return FunctionType(function.__code__, scope | stand_ins)
+
+    return lambda jitted, *arguments, **named: rebound(jitted.fn)(*arguments, **named)
+
+
+def _stand_ins(block):
+    def nothing(*arguments):
+        return None
+
+    language = SimpleNamespace(
+        int32=np.int32,
+        int64=np.int64,
+        float32=np.float32,
+        constexpr=lambda value: value,
+        static_range=range,
+        to_tensor=Scalar,
+        program_id=lambda axis: Scalar(block.program),
+        cdiv=lambda numerator, denominator: (numerator + denominator - 1) // denominator,
+        minimum=lambda *values: Scalar(min(values)),
+        maximum=lambda *values: Scalar(max(values)),
+        where=lambda condition, chosen, other: Scalar(chosen if condition else other),
+        arange=lambda start, end: np.arange(start, end).view(Block),
+        full=lambda shape, value, dtype, layout: np.full(shape, value, dtype),
+        expand_dims=np.expand_dims,
+        sum=np.sum,
+        load=block.load,
+        store=block.store,
+        allocate_shared_memory=block.allocate_shared_memory,
+        warp_specialize=block.warp_specialize,
+        NVMMADistributedLayout=nothing,
+    )
+    return {
+        "gl": language,
+        "tl": language,
+        "tma": block,
+        "mbarrier": SimpleNamespace(
+            init=block.init,
+            expect=block.expect,
+            arrive=block.arrive,
+            wait=block.wait,
+            MBarrierLayout=nothing,
+        ),
+        "hopper": SimpleNamespace(
+            warpgroup_mma_init=block.warpgroup_mma_init,
+            warpgroup_mma=block.warpgroup_mma,
+            warpgroup_mma_wait=block.warpgroup_mma_wait,
+            fence_async_shared=nothing,
+        ),
+        "range": lambda *bounds: map(Scalar, range(*bounds)),
+        "unrolled": range,
+        "tma_load": block.tma_load,
+        "tma_store": block.tma_store,
+        "sync_threads": nothing,
+        "gdc_wait": block.gdc_wait,
+        "gdc_launch_dependents": nothing,
+    }

@@ -1,0 +1,165 @@
+"""One simulated thread block: its roles, barriers and asynchronous units.
+
+Roles run one at a time in a random order. Whatever is asynchronous on a card is as unkind as it
+may be: a load spoils its buffer at once and lands at some later time, and products and stores read
+shared memory only when they are waited for. So a missing wait gives NaN or a wrong sum.
+"""
+
+import threading
+from collections import deque
+
+import numpy as np
+
+from tests.support.gluon_simulator_memory import Block, Shared, SimulationError, require
+
+
+class Barrier:
+    def __init__(self, arrivals):
+        self.arrivals = self.missing = arrivals
+        self.bytes_due = self.parity = 0
+
+    def signal(self, arrivals=0, nbytes=0):
+        self.missing -= arrivals
+        self.bytes_due += nbytes
+        require(self.missing >= 0 and self.bytes_due >= 0, "a barrier is signalled too often")
+        if self.missing == self.bytes_due == 0:
+            self.missing, self.parity = self.arrivals, 1 - self.parity
+
+
+class Accumulator:
+    def __init__(self, total):
+        self.total = total
+        self.running = 0
+
+
+class Role:
+    def __init__(self):
+        self.resume = threading.Semaphore(0)
+        self.is_ready = lambda: True
+        self.products, self.stores = deque(), deque()
+        self.may_touch_memory = False
+
+
+class ThreadBlock:
+    def __init__(self, program, random, overlaps_previous_launch):
+        self.program = program
+        self.shared_bytes = 0
+        self._random = random
+        self._overlaps = overlaps_previous_launch
+        self._role = Role()
+        self._loads = []
+        self._paused = threading.Semaphore(0)
+
+    def allocate_shared_memory(self, dtype, shape, layout):
+        self.shared_bytes += np.prod(shape) * np.dtype(dtype).itemsize
+        return Shared(np.full(shape, np.nan, object if dtype is np.int64 else dtype))
+
+    def warp_specialize(self, functions_and_arguments, warps, registers):
+        require(len(warps) == len(registers) == len(functions_and_arguments) - 1, "roles differ")
+        roles, errors = [], []
+
+        def play(role, function, arguments):
+            role.resume.acquire()
+            try:
+                function(*arguments)
+                require(not role.stores, "a role ends while its stores still read shared memory")
+            except Exception as error:
+                errors.append(error)
+            roles.remove(role)
+            self._paused.release()
+
+        for function, arguments in functions_and_arguments:
+            roles.append(Role())
+            threading.Thread(
+                target=play, args=(roles[-1], function, arguments), daemon=True
+            ).start()
+        while roles and not errors:
+            self._take_a_step(roles)
+        if errors:
+            raise errors[0]
+        require(not self._loads, "the block ends while loads are in flight")
+
+    def _take_a_step(self, roles):
+        choices = [role for role in roles if role.is_ready()] + self._loads
+        if not choices:
+            raise SimulationError("deadlock")
+        choice = self._random.choice(choices)
+        if isinstance(choice, Role):
+            self._role = choice
+            choice.resume.release()
+            self._paused.acquire()
+        else:
+            self._loads.remove(choice)
+            choice()
+
+    def _pause_until(self, is_ready):
+        role = self._role
+        role.is_ready = is_ready
+        self._paused.release()
+        role.resume.acquire()
+
+    def init(self, barrier, count):
+        barrier.array[0] = Barrier(count)
+
+    def expect(self, barrier, nbytes):
+        barrier.array[0].signal(1, nbytes)
+
+    def arrive(self, barrier, pred=True):
+        if pred:
+            barrier.array[0].signal(1)
+            self._pause_until(lambda: True)
+
+    def wait(self, barrier, parity):
+        self._pause_until(lambda: barrier.array[0].parity != parity)
+
+    def gdc_wait(self):
+        self._role.may_touch_memory = True
+
+    def _touch_memory(self):
+        allowed = self._role.may_touch_memory or not self._overlaps
+        require(allowed, "memory is touched while the previous launch may still be running")
+
+    def load(self, pointers, mask, other):
+        self._touch_memory()
+        return pointers.load(mask, other)
+
+    def store(self, pointers, values, mask):
+        self._touch_memory()
+        pointers.store(values, mask)
+
+    def tma_load(self, descriptor, corner, barrier, buffer):
+        values = self.load(*descriptor.box_at(corner), other=0)
+        buffer.store(np.nan)
+
+        def land():
+            buffer.store(values)
+            barrier.array[0].signal(nbytes=-values.nbytes)
+
+        self._loads.append(land)
+
+    def tma_store(self, descriptor, corner, buffer):
+        self._touch_memory()
+        require(min(corner) >= 0, "a store starts before its tensor")
+        self._role.stores.append((*descriptor.box_at(corner), buffer))
+
+    def store_wait(self, left_running):
+        while len(self._role.stores) > left_running:
+            pointers, inside, buffer = self._role.stores.popleft()
+            pointers.store(buffer.array, inside)
+
+    def warpgroup_mma_init(self, value):
+        return value if isinstance(value, Accumulator) else Accumulator(value.copy())
+
+    def warpgroup_mma(self, left, right, accumulator, is_async):
+        accumulator.running += 1
+        self._role.products.append((left, right, accumulator))
+        return accumulator
+
+    def warpgroup_mma_wait(self, left_running, deps):
+        """An accumulator that is still running stays opaque, so reading it fails."""
+        while len(self._role.products) > left_running:
+            left, right, accumulator = self._role.products.popleft()
+            accumulator.total += left.array.astype(np.float32) @ right.array.astype(np.float32)
+            accumulator.running -= 1
+        results = [each if each.running else each.total.view(Block) for each in deps]
+        return results[0] if len(results) == 1 else results

@@ -1,0 +1,144 @@
+"""NumPy stand-ins for a kernel's values, pointers, shared memory and tensor maps."""
+
+import operator
+
+import numpy as np
+
+
+class SimulationError(AssertionError):
+    """The kernel did something that a card would punish."""
+
+
+def require(condition, message):
+    if not condition:
+        raise SimulationError(message)
+
+
+class Scalar(int):
+    """A run-time integer. A card rounds negative quotients the other way, so they are refused."""
+
+    def to(self, dtype):
+        return self
+
+
+def _lift(name, function):
+    def method(left, right):
+        if not isinstance(left, int) or not isinstance(right, int):
+            return NotImplemented
+        if name in ("floordiv", "mod"):
+            require(int(left) >= 0 and int(right) > 0, f"{left} is divided by {right}")
+        return Scalar(function(int(left), int(right)))
+
+    setattr(Scalar, f"__{name}__", method)
+    setattr(Scalar, f"__r{name}__", lambda right, left: method(left, right))
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod", "and", "or", "xor", "lt", "gt", "eq"):
+    _lift(_name, getattr(operator, f"__{_name}__"))
+Scalar.__neg__ = lambda self: 0 - self
+
+
+class Block(np.ndarray):
+    """A tensor in registers. As in Triton, `+=` makes a new one."""
+
+    __iadd__ = np.ndarray.__add__
+    __iand__ = np.ndarray.__and__
+
+    def to(self, dtype):
+        return self.astype(dtype)
+
+    def permute(self, *order):
+        return self.transpose(order)
+
+    def split(self):
+        return self[..., 0], self[..., 1]
+
+
+class Pointers:
+    __array_ufunc__ = None
+
+    def __init__(self, memory, offsets=0):
+        self.memory, self.offsets = memory, offsets
+
+    def __add__(self, offsets):
+        return Pointers(self.memory, self.offsets + offsets)
+
+    @property
+    def dtype(self):
+        return self
+
+    @property
+    def element_ty(self):
+        return self.memory.dtype
+
+    def load(self, mask, other):
+        offsets, mask = self._checked(mask)
+        values = np.full(offsets.shape, other, self.memory.dtype)
+        values[mask] = self.memory[offsets[mask]]
+        return values.view(Block)
+
+    def store(self, values, mask):
+        offsets, mask = self._checked(mask)
+        self.memory[offsets[mask]] = values[mask]
+
+    def _checked(self, mask):
+        offsets, mask = np.broadcast_arrays(self.offsets, np.asarray(mask, bool))
+        used = offsets[mask]
+        require(((used >= 0) & (used < self.memory.size)).all(), "an access lies outside a buffer")
+        return offsets, mask
+
+
+class Shared:
+    """A view of shared memory."""
+
+    def __init__(self, array):
+        self.array = array
+        self.shape = list(array.shape)
+
+    def index(self, index):
+        require(0 <= index < self.shape[0], f"slot {index} of {self.shape[0]} is used")
+        return Shared(self.array[int(index)])
+
+    def reshape(self, shape):
+        return Shared(self.array.reshape(shape))
+
+    def permute(self, order):
+        return Shared(self.array.transpose(order))
+
+    def store(self, values):
+        self.array[...] = values
+
+
+class Descriptor:
+    """A tensor map, held to the limits of `cuTensorMapEncodeTiled`."""
+
+    layout = None
+
+    def __init__(self, view, memory):
+        self.view, self.memory = view, memory
+        self.dtype = memory.dtype
+        self.shape = list(view.box)
+        self.steps = view.steps or (1,) * len(view.box)
+        last = view.offset + np.dot(np.subtract(view.shape, 1), view.strides)
+        spans = np.multiply(view.box, self.steps)
+        aligned = [view.offset, view.box[-1], *view.strides[:-1]]
+        require(last < memory.size, "a tensor map reaches outside its buffer")
+        require(len(view.shape) <= 5, "a tensor map has over five axes")
+        require(view.strides[-1] == self.steps[-1] == 1, "the fastest axis is not dense")
+        require(all(count * memory.itemsize % 16 == 0 for count in aligned), "not 16-byte aligned")
+        require(max(self.steps) <= 8 and max(spans) <= 256, "a box is too large")
+
+    @property
+    def block_type(self):
+        return self
+
+    def box_at(self, corner):
+        """The box's elements, and which of them lie inside the tensor."""
+        view = self.view
+        require(corner[-1] * self.memory.itemsize % 16 == 0, "a box is not 16-byte aligned")
+        ranges = zip(corner, view.box, self.steps, strict=True)
+        grids = np.ix_(*(int(start) + step * np.arange(size) for start, size, step in ranges))
+        offsets, inside = view.offset, True
+        for grid, size, stride in zip(grids, view.shape, view.strides, strict=True):
+            offsets, inside = offsets + grid * stride, inside & (grid >= 0) & (grid < size)
+        return Pointers(self.memory, offsets), inside
