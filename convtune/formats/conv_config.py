@@ -44,7 +44,8 @@ VOCABULARY = Vocabulary(
             *(*SIZE_KEYS, *OWN_KEYS, *_IGNORED_KEYS, *_IGNORED_SWITCHES),
         ]
     ),
-    aliases={"g": "groupsize"} | {key.replace("_type", "_dtype"): key for key in _TYPE_KEYS},
+    aliases={"g": "groupsize"}
+    | {key.replace("type", other): key for key in _TYPE_KEYS for other in ("dtype", "datatype")},
     switches=("p", *_IGNORED_SWITCHES),
 )
 _BOOLEANS = {"true": True, "1": True, "": True, "false": False, "0": False}
@@ -108,7 +109,7 @@ def _read_padding(flags: Flags, letter: str, side: str) -> int:
     both_key = f"padding_{letter}"
     both = flags.integer(both_key)
     # To rocmlir-gen, 0 on both sides is the same as leaving them out.
-    if not (flags.integer(f"{both_key}_l") or flags.integer(f"{both_key}_r")):
+    if flags.values.get(f"{both_key}_l") == flags.values.get(f"{both_key}_r") == "0":
         return both
     padding = flags.integer(f"{both_key}_{side}", both)
     if both and padding != both:

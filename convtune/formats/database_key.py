@@ -14,16 +14,19 @@ from convtune.formats.flags import read_choice, read_integer, shown
 from convtune.formats.layouts import Layouts, read_layout
 from convtune.problem import Axis, Direction
 
-KEY_START = re.compile(r"(?:\d+-){3,4}\d+x\d+(?:x\d+)?-")
-
+# Either a key's beginning or its middle, so that one with an end cut off is still noticed.
+_KEY = re.compile(r"(?:\d+-){3,4}\d+x\d+(?:x\d+)?-|[-x\d]{0,99}x\d+-\d+x[x\d]+-\d-[A-Z]{4,5}-")
 _DIRECTION_BY_LETTER = {"f": Direction.FWD, "b": Direction.BWD, "w": Direction.WRW}
 _TYPE_NAME = re.compile(r"[A-Za-z]+[0-9]+")
 _SUFFIX = re.compile(r"(g|ci|cw|co)(.+)")
 
 
-def read(record: str) -> Draft:
-    """Reads a key, or a whole `key=values` record."""
-    fields = record.partition("=")[0].strip().split("-")
+def looks_like_key(text: str) -> bool:
+    return _KEY.match(text) is not None
+
+
+def read(key: str) -> Draft:
+    fields = key.split("-")
     rank = 2 if "x" in fields[3] else 3
     counts = (2 * rank + 11, 2 * rank + 13)
     if len(fields) not in counts:

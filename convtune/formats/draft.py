@@ -73,7 +73,7 @@ class Draft:
             raise InputError(f"a size of {max(worked_out)} is past the limit of {LARGEST_NUMBER:,}")
 
     def cases(self, defaults: Defaults) -> Iterator[Case]:
-        all_types = [self.types] if self.types else map(Types.of, defaults.dtypes or [DType.FP32])
+        all_types = self._types(defaults)
         extras = self.extras
         for types, layout in itertools.product(all_types, defaults.layouts or ["NCHW"]):
             for direction in self._directions(types, defaults):
@@ -89,13 +89,25 @@ class Draft:
         if None in self.layouts and not defaults.layouts:
             assumed.append("layout NCHW" if len(self.axes) == 2 else "layout NCDHW")
         if not (self.directions or defaults.directions):
-            directions = self._directions(self.types or Types.of(DType.FP32), defaults)
+            directions = max(
+                (self._directions(t, defaults) for t in self._types(defaults)), key=len
+            )
             assumed.append(f"direction {','.join(directions)}")
         return [*assumed, *self.assumed_sizes]
+
+    def remarks(self, defaults: Defaults) -> list[str]:
+        """What was said but left out."""
+        asked = self.directions or defaults.directions
+        if any(len(self._directions(t, defaults)) < len(asked) for t in self._types(defaults)):
+            return [*self.notes, "8-bit types were taken forward only"]
+        return list(self.notes)
 
     def equivalent(self, direction: Direction) -> Direction:
         """Turns a direction as the line names it into its problem's, or back."""
         return _OPPOSITE.get(direction, direction) if self.is_transposed else direction
+
+    def _types(self, defaults: Defaults) -> list[Types]:
+        return [self.types] if self.types else list(map(Types.of, defaults.dtypes or [DType.FP32]))
 
     def _directions(self, types: Types, defaults: Defaults) -> tuple[Direction, ...]:
         directions = self.directions or defaults.directions or self.usual_directions

@@ -45,7 +45,7 @@ def read_driver_command(
 
     if assumptions := draft.assumptions(Defaults()):
         note(f"assumed {'; '.join(assumptions)}")
-    for message in draft.notes:
+    for message in draft.remarks(Defaults()):
         note(message)
     if files := [flags.field(key) for key in _FILE_KEYS if key in flags]:
         note(f"ignored {', '.join(files)}: convtune makes its own data and reference")

@@ -11,6 +11,7 @@ from convtune.formats.dtypes import TYPES_BY_NAME
 _FLAG = re.compile(r"(?<!\S)(--?)([A-Za-z!@#$%^_][\w-]*)(?=(?:[=\s]+(\S+))?)")
 _SIZE_KEYS = frozenset([*conv_config.SIZE_KEYS, *miopen_driver.SIZE_KEYS, "forw"])
 _OTHER_OPERATIONS = ("gemm", "attention", "gemm_gemm", "conv_gemm")
+_MATRIX_FLAGS = ("transA", "transQ")
 _LONGEST_REMEMBERED = 2000
 
 
@@ -32,13 +33,12 @@ class Evidence(NamedTuple):
         """Enough where the flags stand alone, so that even a short piece of a line is refused."""
         if self.sizes == 1 and self.short == self.known and not self.unknown:
             return True
-        is_mostly_known = self.known > self.unknown
-        return self.is_certain or (is_mostly_known and (self.sizes > 1 or self.says_convolution))
+        return self.known > self.unknown and (self.sizes > 1 or self.says_convolution)
 
     @property
     def is_certain(self) -> bool:
         """Enough amid other text, where any program's flags may turn up."""
-        return self.sizes >= 5 or (self.says_convolution and self.known > max(1, self.unknown))
+        return self.known > max(1, self.unknown) and (self.sizes >= 5 or self.says_convolution)
 
 
 def weigh(text: str) -> Evidence:
@@ -49,11 +49,12 @@ def weigh(text: str) -> Evidence:
 def _weigh(text: str) -> Evidence:
     values: dict[str, str] = {}
     unknown = short = 0
-    is_rocmlirs = False
+    is_rocmlirs = is_other_operation = False
     for dashes, name, value in _FLAG.findall(text):
         drivers_key = miopen_driver.VOCABULARY.key_of(name)
         key = drivers_key or conv_config.VOCABULARY.key_of(name)
-        if key is None:
+        is_other_operation |= name in _MATRIX_FLAGS
+        if key is None or (dashes == "--" and len(name) == 1):
             unknown += 1
             continue
         values[key] = value.lower()
@@ -66,8 +67,6 @@ def _weigh(text: str) -> Evidence:
         unknown=unknown,
         short=short,
         says_convolution=operation.startswith("conv") or values.get("mode") in ("conv", "trans"),
-        says_other_operation=operation in _OTHER_OPERATIONS
-        or " -transA" in text
-        or " -transQ" in text,
+        says_other_operation=is_other_operation or operation in _OTHER_OPERATIONS,
         is_rocmlirs=is_rocmlirs or values.get("time") in TYPES_BY_NAME,
     )

@@ -73,27 +73,34 @@ class Vocabulary:
         """Takes one dash or two, and `=` or a space. Of a repeated key, the last counts."""
         flags = Flags({}, {})
         remaining = list(reversed(words))
+        previous = None
         while remaining:
             flag, equals, value = remaining.pop().partition("=")
             key = self.key_of(flag) if is_flag(flag) else None
             if key is None:
-                self._refuse(flag + equals + value, flags)
+                self._refuse(flag + equals + value, previous)
             flags.spellings[key] = flag
             if not equals and remaining and not is_flag(remaining[-1]):
                 value = remaining.pop()
             elif not equals and key not in self.switches:
                 raise InputError(f"{flags.field(key)} has no value; is the line cut off?")
             flags.values[key] = value
+            previous = flag
         return flags
 
-    def _refuse(self, word: str, earlier: "Flags") -> NoReturn:
+    def _refuse(self, word: str, previous: str | None) -> NoReturn:
         if is_flag(word):
             flag = word.partition("=")[0][:_LONGEST_SHOWN]
-            hint = suggestion("--" + flag.lstrip("-"), [f"--{key}" for key in self.keys])
-            raise InputError(f"unknown key {shown(flag)}; {hint}")
-        place = f" after {earlier.field(list(earlier.values)[-1])}" if earlier.values else ""
+            raise InputError(f"unknown key {shown(flag)}; {self._hint(flag.lstrip('-'))}")
+        place = f" after {previous}" if previous else ""
         cause = "; is the line cut off?" if word in ("-", "--", "\\") else ""
         raise InputError(f"expected a key{place}, not {shown(word)}{cause}")
+
+    def _hint(self, name: str) -> str:
+        if len(name) > 1:
+            return suggestion(f"--{name}", [f"--{key}" for key in self.keys if len(key) > 1])
+        letters = sorted(key for key in [*self.keys, *self.aliases] if len(key) == 1)
+        return f"the short keys of this form are {' '.join('-' + letter for letter in letters)}"
 
 
 @dataclass(frozen=True)

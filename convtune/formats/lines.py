@@ -37,6 +37,7 @@ _TIMESTAMP = re.compile(
     r"""(?: \[? (?:\d{4}[-/]\d\d[-/]\d\d[T\ ])? \d\d:\d\d:\d\d (?:[.,]\d+)?
             (?:Z|[+-]\d\d:?\d\d)? \]? (?:\ \d\d[OE]\+?)?    # GitLab adds the stream's number
           | \[\ *\d+\.\d+\]                                 # seconds since the start
+          | \#\d+\ \d+\.\d+                                 # Docker's step and seconds
         ) (?:\s+|$)""",
     re.VERBOSE,
 )
@@ -54,14 +55,17 @@ def clean(text: str) -> str:
     if not text.isascii():
         text = _UNDECODED_BYTE.sub(_as_windows_1252, text)
         text = _TYPOGRAPHIC.sub(lambda found: _PLAIN_BY_TYPOGRAPHIC[found[0]], text)
-    # A machine that dies leaves zeros at the end of its log.
-    return text.replace("\0", "")
+    return text
 
 
 def without_timestamp(line: str) -> str:
     line = line.strip()
     timestamp = _TIMESTAMP.match(line)
     return line[timestamp.end() :] if timestamp else line
+
+
+def is_comment(line: str) -> bool:
+    return line.startswith(("#", "// "))
 
 
 def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
@@ -99,7 +103,7 @@ def read_joined_lines(path: str | Path) -> Iterator[tuple[int, str]]:
 
 def _is_continued(line: str) -> bool:
     """Comments do not continue, nor does a line that merely ends in a Windows folder."""
-    if not line.endswith("\\") or line.startswith("#"):
+    if not line.endswith("\\") or is_comment(line):
         return False
     return line[-2:-1].isspace() or " -" in f" {line}"
 
@@ -119,11 +123,13 @@ def _read_text(path: str | Path) -> Iterator[str]:
     try:
         with _open(path) as stream:
             block = stream.read(_BLOCK_BYTES)
-            decoder = io.IncrementalNewlineDecoder(_decoder_for(block, path), translate=True)
+            decoder = _decoder_for(block, path)
+            newlines = io.IncrementalNewlineDecoder(None, translate=True)
             while block:
-                yield decoder.decode(block)
+                # A machine that dies leaves zeros in its log, as does UTF-16 added to a UTF-8 one.
+                yield newlines.decode(decoder.decode(block).replace("\0", ""))
                 block = stream.read(_BLOCK_BYTES)
-            yield decoder.decode(b"", final=True)
+            yield newlines.decode(decoder.decode(b"", final=True), final=True)
     except OSError as error:
         raise InputError(f"cannot read {source_name(path)}: {error.strerror or error}") from None
 
@@ -138,6 +144,7 @@ def _decoder_for(start: bytes, path: str | Path) -> codecs.IncrementalDecoder:
     for mark, encoding in _ENCODING_BY_MARK.items():
         if start.startswith(mark):
             return codecs.getincrementaldecoder(encoding)("replace")
-    if len(_CONTROL_BYTE.findall(start)) > max(1, len(start) // 50):
+    is_all_zeros = bool(start) and not start.strip(b"\0")
+    if is_all_zeros or len(_CONTROL_BYTE.findall(start)) > max(1, len(start) // 50):
         raise InputError(f"{source_name(path)} is not a text file; unpack it if it is compressed")
     return codecs.getincrementaldecoder("utf-8")("surrogateescape")

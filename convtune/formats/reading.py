@@ -14,6 +14,7 @@ from convtune.formats.flags import shown
 from convtune.formats.lines import (
     LONGEST_LINE,
     clean,
+    is_comment,
     read_joined_lines,
     source_name,
     without_timestamp,
@@ -22,7 +23,8 @@ from convtune.formats.scanning import Command, Kind, find_commands
 
 MOST_CASES = 100_000
 
-_MOST_REMEMBERED_CHARACTERS = 20_000_000
+_MOST_REMEMBERED_BYTES = 30_000_000
+_BYTES_PER_COMMAND = 200
 _LINE_BREAK = re.compile(r"\\?\r?\n")
 _NO_DEFAULTS = Defaults()
 
@@ -78,7 +80,7 @@ class _Source:
     other_lines: int = 0
     # Most of a log is repeats, which are not read again.
     remembered: set[Command] = field(default_factory=set)
-    remembered_characters: int = 0
+    remembered_bytes: int = 0
 
     def add_string(self, text: str) -> None:
         if len(text) > LONGEST_LINE:
@@ -96,7 +98,7 @@ class _Source:
 
     def add_file(self, path: str | Path) -> None:
         for number, line in read_joined_lines(path):
-            if line and not line.startswith("#"):
+            if line and not is_comment(line):
                 try:
                     self._add_line(line)
                 except InputError as error:
@@ -136,12 +138,15 @@ class _Source:
         if len(self.cases) > MOST_CASES:
             raise InputError(f"past the limit of {MOST_CASES:,} distinct problems; split the input")
         self.assumptions.update(dict.fromkeys(draft.assumptions(self.defaults)))
-        self.remarks.update(dict.fromkeys(draft.notes))
-        if self.remembered_characters > _MOST_REMEMBERED_CHARACTERS:
+        self.remarks.update(dict.fromkeys(draft.remarks(self.defaults)))
+        self._remember(command)
+
+    def _remember(self, command: Command) -> None:
+        if self.remembered_bytes > _MOST_REMEMBERED_BYTES:
             self.remembered.clear()
-            self.remembered_characters = 0
+            self.remembered_bytes = 0
         self.remembered.add(command)
-        self.remembered_characters += len(command.text)
+        self.remembered_bytes += _BYTES_PER_COMMAND + len(command.text)
 
 
 def _read_draft(command: Command) -> Draft:
