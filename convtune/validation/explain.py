@@ -14,7 +14,7 @@ _LONGEST_EDGE = 31
 """A longer run at the start or end of an axis is a tile and no remainder, and gets its numbers."""
 _MOST_RUNS = 4
 _MAP_ROWS, _MAP_COLUMNS = 8, 32
-_MAP_KEY = ". none wrong   - under a tenth   + under all   # all"
+_MAP_KEY = ". none wrong   - under a tenth   + some   # all"
 
 
 @dataclass(frozen=True)
