@@ -3,6 +3,8 @@
 BUILT_IN: tuple[str, ...] = (
     # Each is `module:class`.
     "convtune.solvers.igemm.solver:ImplicitGemm",
+    "convtune.solvers.depthwise.solver:Depthwise",
+    "convtune.solvers.depthwise.solver:SmallGroups",
     "convtune.solvers.vector.solver:VectorSolver",
     "convtune.solvers.hopper.solver:HopperSolver",
 )

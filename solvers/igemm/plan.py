@@ -16,17 +16,17 @@ from convtune.solvers.igemm.indexing import (
     vector_length,
 )
 from convtune.solvers.shared.arithmetic import next_power_of_2, round_up
+from convtune.solvers.shared.card import NARROWEST_ASYNC_COPY
 
 # How much longer the reduction may grow in return for a main loop without divisions.
 _PADDING_ALLOWANCE = 1.1
-_NARROWEST_ASYNC_COPY = 4
 
 
 def packed(problem: Problem, role: Role) -> Tensor:
     """A tensor's copy with channels last, padded with zeros so that vector loads can read it."""
     tensor = problem.tensor(role)
     itemsize = tensor.dtype.itemsize
-    nbytes = max(tensor.size("C") * itemsize, _NARROWEST_ASYNC_COPY)
+    nbytes = max(tensor.size("C") * itemsize, NARROWEST_ASYNC_COPY)
     channels = min(next_power_of_2(nbytes), round_up(nbytes, VECTOR_BYTES)) // itemsize
     layout = f"GN{problem.spatial}C" if role == "w" else f"N{problem.spatial}GC"
     return Tensor(tensor.dtype, layout, {**tensor.sizes, "C": channels})

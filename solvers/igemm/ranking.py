@@ -1,7 +1,6 @@
 """Which configs are worth trying, and in what order: estimates of resources and of time."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -14,18 +13,14 @@ from convtune.solvers.igemm.tiling import Tiling
 from convtune.solvers.shared import card as figures
 from convtune.solvers.shared.arithmetic import next_power_of_2
 from convtune.solvers.shared.card import Card, uses_tensor_cores
+from convtune.solvers.shared.shortlist import shortlist
 
 MOST_SPLITS = 1024
 
-_MOST_CONFIGS = 40
-_MOST_OF_ONE_TILE = 4
-_SLOWEST_KEPT = 3.0
-"""Times the best estimate."""
 _MOST_REGISTERS = 240
 _MOST_LOADS_PER_THREAD = 48
 """In one step. Compile time grows with them."""
 _MOST_WORKSPACE_BYTES = 1 << 30
-_SMALLEST_ASYNC_BYTES = 4
 
 # block_m, block_n, warps
 _TENSOR_CORE_TILES = (
@@ -57,7 +52,7 @@ def shared_memory(problem: Problem, tiling: Tiling, card: Card) -> int:
 
 
 def _is_async(vector_length: int, problem: Problem) -> bool:
-    return vector_length * problem.x_type.itemsize >= _SMALLEST_ASYNC_BYTES
+    return vector_length * problem.x_type.itemsize >= figures.NARROWEST_ASYNC_COPY
 
 
 def _loads(plan: Plan) -> float:
@@ -191,14 +186,5 @@ def _candidates(problem: Problem, card: Card) -> Iterator[Tiling]:
 
 @lru_cache(maxsize=32)
 def ranked_tilings(problem: Problem, card: Card) -> tuple[Tiling, ...]:
-    """Best first. The estimates are rough, so a tile's variants give way to other tiles."""
     estimates = {tiling: _cycles(problem, tiling, card) for tiling in _candidates(problem, card)}
-    slowest = _SLOWEST_KEPT * min(estimates.values())
-    variants: Counter[tuple[int, ...]] = Counter()
-    handicapped = {}
-    for tiling in sorted(estimates, key=estimates.__getitem__):
-        tile = (tiling.block_m, tiling.block_n, tiling.pack_a)
-        if estimates[tiling] <= slowest and variants[tile] < _MOST_OF_ONE_TILE:
-            handicapped[tiling] = estimates[tiling] * (1 + 0.1 * variants[tile])
-            variants[tile] += 1
-    return tuple(sorted(handicapped, key=handicapped.__getitem__)[:_MOST_CONFIGS])
+    return shortlist(estimates, lambda tiling: (tiling.block_m, tiling.block_n, tiling.pack_a))

@@ -7,8 +7,8 @@ from convtune.target import OFFLINE_TARGETS, DeviceKind, Target
 
 MOST_PROGRAMS = 2**31 - 1
 """The limit on a grid's first axis."""
-MOST_THREADS = 1024
-"""In one program."""
+NARROWEST_ASYNC_COPY = 4
+"""In bytes. Narrower loads pass through registers, and are not pipelined."""
 
 LAUNCH_CYCLES = 3000
 MEMORY_LATENCY_CYCLES = 900

@@ -1,0 +1,149 @@
+"""The launches of one plan."""
+
+from convtune.launches import Kernel, Launch, Pointer
+from convtune.problem import Role, Tensor
+from convtune.solvers.depthwise import kernels
+from convtune.solvers.depthwise.constants import Channels, Filter, Image, PassAxis, Products, Walk
+from convtune.solvers.depthwise.plan import Plan
+from convtune.solvers.depthwise.stencil import step_links
+from convtune.solvers.shared.card import dot_precision
+from convtune.solvers.shared.split_k import PARTIALS, partials_workspace, sum_partials
+from convtune.target import Target
+
+
+def build_kernel(plan: Plan, target: Target) -> Kernel:
+    problem = plan.problem
+    weights = Pointer("w", problem.w_type)
+    if not plan.is_weights or plan.position_blocks == 1:
+        return Kernel([_launch(plan, weights, target)])
+    partials = partials_workspace(problem, plan.position_blocks)
+    launches = [
+        _launch(plan, Pointer(PARTIALS, partials.dtype), target),
+        sum_partials(problem, plan.position_blocks, target),
+    ]
+    return Kernel(launches, {PARTIALS: partials})
+
+
+def _launch(plan: Plan, weights: Pointer, target: Target) -> Launch:
+    problem = plan.problem
+    if plan.is_weights:
+        source = kernels.filter_gradient
+    else:
+        source = kernels.rolling_rows if plan.rolling else kernels.row_by_row
+    return Launch(
+        source,
+        arguments={
+            "sources": Pointer(plan.source, problem.tensor(plan.source).dtype),
+            "weights": weights,
+            "targets": Pointer(plan.target, problem.tensor(plan.target).dtype),
+        },
+        grid=(plan.programs,),
+        constants={
+            "source": _image(plan, plan.source),
+            "target": _image(plan, plan.target),
+            "filter": _filter(plan),
+            "walk": _walk(plan),
+            "products": Products(_pairs(plan), plan.uses_dot, dot_precision(problem, target)),
+        },
+        options={"num_warps": plan.warps, "num_stages": 1},
+    )
+
+
+def _channels(plan: Plan, role: Role) -> Channels:
+    tensor = plan.problem.tensor(role)
+    multiplier = 1 if plan.uses_dot or role == plan.target else plan.problem.group_out_channels
+    group_size, group_stride = tensor.size("C"), tensor.stride("G")
+    return Channels(
+        lanes=plan.lanes(role),
+        per_block=plan.block_channels(role),
+        total=plan.total_channels(role),
+        lanes_per_channel=multiplier if role == "x" else 1,
+        channels_per_lane=multiplier if role == "y" else 1,
+        group_size=group_size,
+        group_stride=group_stride,
+        stride=tensor.stride("C") if group_size > 1 else group_stride,
+    )
+
+
+def _image(plan: Plan, role: Role) -> Image:
+    tensor, step, columns = plan.problem.tensor(role), plan.step, plan.columns
+    is_source = role == plan.source
+    row_advance = step.advance if is_source else step.targets
+    return Image(
+        channels=_channels(plan, role),
+        depth=tensor.size("D"),
+        height=tensor.size("H"),
+        width=tensor.size("W"),
+        batch_stride=tensor.stride("N"),
+        depth_stride=tensor.stride("D"),
+        row_stride=tensor.stride("H"),
+        column_stride=tensor.stride("W"),
+        patch_rows=step.step_sources if is_source else tuple(range(step.targets)),
+        patch_columns=columns.sources if is_source else tuple(range(columns.targets)),
+        first_row=step.sources[0] if is_source else 0,
+        band_height=(plan.band_steps - 1) * row_advance + (step.span if is_source else row_advance),
+        row_advance=row_advance,
+        column_advance=columns.advance if is_source else columns.targets,
+    )
+
+
+def _filter(plan: Plan) -> Filter:
+    w = plan.problem.w
+    depth, height = (
+        PassAxis(axis.filter, axis.stride, axis.dilation, axis.pad_before, w.stride(letter))
+        for letter, axis in zip("DH", plan.problem.axes_3d, strict=False)
+    )
+    held_rows = height.taps if plan.rolling else 1
+    return Filter(
+        held_offsets=tuple(
+            row * w.stride("H") + column * w.stride("W")
+            for row in range(held_rows)
+            for column in range(w.size("W"))
+        ),
+        depth=depth,
+        height=height._replace(taps=1, pad=0) if plan.rolling else height,
+        passes=plan.passes,
+        is_backward=plan.is_backward,
+        group_stride=w.stride("G"),
+        source_stride=w.stride("N" if plan.is_backward else "C"),
+        target_stride=w.stride("C" if plan.is_backward else "N"),
+        numel=w.numel,
+    )
+
+
+def _walk(plan: Plan) -> Walk:
+    problem = plan.problem
+    return Walk(
+        block=plan.block_p,
+        positions=plan.positions,
+        strips=plan.strips,
+        bands=plan.bands,
+        depth=problem.tensor(plan.target).size("D"),
+        channel_blocks=plan.channel_blocks,
+        band_steps=plan.band_steps,
+        first_step=plan.first_step,
+        steps=plan.steps,
+        prefetch=plan.prefetches,
+        pipeline_stages=plan.pipeline_stages,
+        wide=any(_reach(plan, tensor) >= 2**31 for tensor in (problem.x, problem.w, problem.y)),
+    )
+
+
+def _reach(plan: Plan, tensor: Tensor) -> int:
+    """A limit on offsets. A strip's corner may lie in the padding, and a tile overhang the end."""
+    width = plan.problem.axes[-1]
+    padding = width.pad_before + width.pad_after + width.window
+    return tensor.numel + padding * tensor.stride("W") + plan.block_p * plan.block_c
+
+
+def _pairs(plan: Plan) -> tuple[tuple[tuple[int, int], ...], ...]:
+    links = step_links(plan.step, plan.columns, plan.problem.axes[-1].filter)
+    if plan.is_weights:
+        return tuple(
+            tuple((link.source, link.target) for link in links if link.tap == tap)
+            for tap in range(plan.held_taps)
+        )
+    return tuple(
+        tuple((link.source, link.tap) for link in links if link.target == target)
+        for target in range(plan.live_targets)
+    )

@@ -1,0 +1,179 @@
+"""The kernels. `patches.py` explains tiles and patches, and `stencil.py` sources and targets."""
+
+import triton
+import triton.language as tl
+
+from convtune.solvers.depthwise.patches import (
+    Lanes,
+    add_products,
+    as_operands,
+    band_row,
+    find_lanes,
+    find_position,
+    load_patch,
+    locate_filter,
+    open_cursor,
+    program_index,
+    shift_in,
+    store_patch,
+    zero_patch,
+)
+
+
+@triton.jit
+def rolling_rows(
+    sources: tl.tensor,
+    weights: tl.tensor,
+    targets: tl.tensor,
+    source: tl.constexpr,
+    target: tl.constexpr,
+    filter: tl.constexpr,
+    walk: tl.constexpr,
+    products: tl.constexpr,
+) -> None:
+    """Forward or backward data. Each source row is loaded once, and added to all that it reaches."""
+    program = program_index(walk)
+    channel_block = program % walk.channel_blocks
+    position = find_position(walk, program // walk.channel_blocks)
+    source_lanes = find_lanes(source, channel_block, 0, 1)
+    target_lanes = find_lanes(target, channel_block, 0, 1)
+    source_row = band_row(source, walk, position)
+    target_row = band_row(target, walk, position)
+    reader = open_cursor(sources, source, position, source_lanes, position.depth, source_row)
+    writer = open_cursor(targets, target, position, target_lanes, position.depth, target_row)
+
+    if walk.prefetch:
+        upcoming = load_patch(reader, source, walk.first_step)
+    filter_lanes = find_lanes(source, channel_block, 0, 0 if products.uses_dot else 1)
+    taps = _load_taps(weights, filter, filter_lanes, target_lanes, products)
+    total_type: tl.constexpr = tl.int32 if sources.dtype.element_ty == tl.int8 else tl.float32
+    patch_size: tl.constexpr = len(target.patch_rows) * len(target.patch_columns)
+    totals = zero_patch(len(products.pairs), walk.block, target.channels.lanes, total_type)
+    fresh = zero_patch(patch_size, walk.block, target.channels.lanes, total_type)
+    for step in tl.range(walk.first_step, walk.steps, num_stages=walk.pipeline_stages):
+        if walk.prefetch:
+            pixels = as_operands(upcoming, products)
+            upcoming = load_patch(reader, source, step + 1)
+        else:
+            pixels = as_operands(load_patch(reader, source, step), products)
+        totals = add_products(totals, pixels, taps, products)
+        store_patch(writer, target, step - (walk.steps - walk.band_steps), totals)
+        totals = shift_in(totals, fresh)
+
+
+@triton.jit
+def row_by_row(
+    sources: tl.tensor,
+    weights: tl.tensor,
+    targets: tl.tensor,
+    source: tl.constexpr,
+    target: tl.constexpr,
+    filter: tl.constexpr,
+    walk: tl.constexpr,
+    products: tl.constexpr,
+) -> None:
+    """Forward or backward data, with only one row of the filter in registers at a time."""
+    program = program_index(walk)
+    channel_block = program % walk.channel_blocks
+    position = find_position(walk, program // walk.channel_blocks)
+    target_lanes = find_lanes(target, channel_block, 0, 1)
+
+    total_type: tl.constexpr = tl.int32 if sources.dtype.element_ty == tl.int8 else tl.float32
+    totals = zero_patch(len(products.pairs), walk.block, target.channels.lanes, total_type)
+    for this_pass in tl.range(filter.passes, num_stages=walk.pipeline_stages):
+        row_tap = this_pass % filter.height.taps
+        depth_tap = this_pass // filter.height.taps % filter.depth.taps
+        member = this_pass // (filter.height.taps * filter.depth.taps)
+        depth = _reach(position.depth, depth_tap, tl.constexpr(filter.depth), filter.is_backward)
+        row = _reach(position.band, row_tap, tl.constexpr(filter.height), filter.is_backward)
+        source_lanes = find_lanes(source, channel_block, member, 1)
+        reader = open_cursor(sources, source, position, source_lanes, depth, row)
+        pixels = as_operands(load_patch(reader, source, 0), products)
+        row_start = depth_tap * filter.depth.tap_stride + row_tap * filter.height.tap_stride
+        taps = _load_taps(weights + row_start, filter, source_lanes, target_lanes, products)
+        totals = add_products(totals, pixels, taps, products)
+    writer = open_cursor(targets, target, position, target_lanes, position.depth, position.band)
+    store_patch(writer, target, 0, totals)
+
+
+@triton.jit
+def filter_gradient(
+    sources: tl.tensor,
+    weights: tl.tensor,
+    targets: tl.tensor,
+    source: tl.constexpr,
+    target: tl.constexpr,
+    filter: tl.constexpr,
+    walk: tl.constexpr,
+    products: tl.constexpr,
+) -> None:
+    """Backward weights. Each block of strips writes a partial filter of its own."""
+    program = program_index(walk)
+    channel_block = program % walk.channel_blocks
+    row_tap = program // walk.channel_blocks % filter.height.taps
+    depth_tap = program // (walk.channel_blocks * filter.height.taps) % filter.depth.taps
+    position_block = program // (walk.channel_blocks * filter.passes)
+    position = find_position(walk, position_block)
+    source_lanes = find_lanes(source, channel_block, 0, 1)
+    target_lanes = find_lanes(target, channel_block, 0, 1)
+    depth = _reach(position.depth, depth_tap, tl.constexpr(filter.depth), False)
+    x_row = band_row(source, walk, position) + row_tap * filter.height.dilation - filter.height.pad
+    y_row = band_row(target, walk, position)
+    x_reader = open_cursor(sources, source, position, source_lanes, depth, x_row)
+    y_reader = open_cursor(targets, target, position, target_lanes, position.depth, y_row)
+
+    if walk.prefetch:
+        upcoming_x = load_patch(x_reader, source, 0)
+        upcoming_y = load_patch(y_reader, target, 0)
+    lanes: tl.constexpr = target.channels.lanes
+    height: tl.constexpr = source.channels.lanes if products.uses_dot else walk.block
+    totals = zero_patch(len(products.pairs), height, lanes, tl.float32)
+    live_pixels: tl.constexpr = (walk.steps - walk.band_steps + 1) * len(target.patch_columns)
+    y_window = zero_patch(live_pixels, walk.block, lanes, targets.dtype.element_ty)
+    y_window = as_operands(y_window, products)
+    for step in tl.range(walk.steps, num_stages=walk.pipeline_stages):
+        if walk.prefetch:
+            x_pixels = as_operands(upcoming_x, products)
+            y_pixels = as_operands(upcoming_y, products)
+            upcoming_x = load_patch(x_reader, source, step + 1)
+            upcoming_y = load_patch(y_reader, target, step + 1)
+        else:
+            x_pixels = as_operands(load_patch(x_reader, source, step), products)
+            y_pixels = as_operands(load_patch(y_reader, target, step), products)
+        if products.uses_dot:
+            x_pixels = [tl.trans(tile) for tile in x_pixels]
+        y_window = shift_in(y_window, y_pixels)
+        totals = add_products(totals, x_pixels, y_window, products)
+
+    filter_lanes = find_lanes(source, channel_block, 0, 0 if products.uses_dot else 1)
+    offsets, exists = locate_filter(filter, filter_lanes, target_lanes)
+    weights += position_block.to(tl.int64) * filter.numel
+    weights += depth_tap * filter.depth.tap_stride + row_tap * filter.height.tap_stride
+    for tap in tl.static_range(len(totals)):
+        total = totals[tap] if products.uses_dot else tl.sum(totals[tap], 0, keep_dims=True)
+        pointers = weights + offsets + filter.held_offsets[tap]
+        tl.store(pointers, total.to(weights.dtype.element_ty), exists)
+
+
+@triton.jit
+def _reach(
+    target: tl.tensor, tap: tl.tensor, axis: tl.constexpr, is_backward: tl.constexpr
+) -> tl.tensor:
+    """The source pixel that a tap joins to a target pixel. It is negative if there is none."""
+    shift = tap * axis.dilation - axis.pad
+    if is_backward:
+        source = tl.where((target - shift) % axis.stride == 0, (target - shift) // axis.stride, -1)
+    else:
+        source = target * axis.stride + shift
+    return source
+
+
+@triton.jit
+def _load_taps(
+    weights: tl.tensor, filter: tl.constexpr, source: Lanes, target: Lanes, products: tl.constexpr
+) -> tl.tensor:
+    offsets, exists = locate_filter(filter, source, target)
+    taps = ()
+    for tap in tl.static_range(len(filter.held_offsets)):
+        taps += (tl.load(weights + offsets + filter.held_offsets[tap], exists, other=0),)
+    return as_operands(taps, products)

@@ -1,0 +1,126 @@
+"""The `depthwise` and `small_groups` solvers. They share kernels, and differ in how they multiply."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+
+from convtune.case import Config, Value
+from convtune.launches import Kernel
+from convtune.problem import Problem
+from convtune.solvers.base import Solver
+from convtune.solvers.depthwise import candidates, estimates
+from convtune.solvers.depthwise.plan import SMALLEST_DOT, Plan
+from convtune.solvers.shared import package_files
+from convtune.solvers.shared.card import MOST_PROGRAMS, Card, uses_tensor_cores
+from convtune.target import Target
+
+_WIDEST_SMALL_GROUP = 32
+_LARGEST_MULTIPLIER = 32
+_LONGEST_STRIDE = 16
+_MOST_UNROLLED = 4096
+"""Products and totals in one step. Beyond it, compiling takes minutes."""
+
+
+def _powers_of_2(least: int, most: int) -> tuple[int, ...]:
+    return tuple(1 << bits for bits in range(least.bit_length() - 1, most.bit_length()))
+
+
+def _space(least_block: int, most_block_p: int, most_block_c: int) -> Mapping[str, Sequence[Value]]:
+    return MappingProxyType(
+        {
+            "block_p": _powers_of_2(least_block, most_block_p),
+            "block_c": _powers_of_2(least_block, most_block_c),
+            "strip": range(1, 17),
+            "rows": range(1, candidates.MOST_ROWS + 1),
+            "rolling": (0, 1),
+            "warps": _powers_of_2(1, 16),
+            "stages": range(1, 7),
+        }
+    )
+
+
+class _StripSolver(Solver):
+    """A program takes `block_p` strips of `strip` columns and `rows` rows, by `block_c` channels."""
+
+    devices = ("gpu", "interpreter")
+    uses_dot: bool
+
+    def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
+        if max(axis.stride for axis in problem.axes) > _LONGEST_STRIDE:
+            return f"it unrolls strides of at most {_LONGEST_STRIDE}"
+        card = Card.of(target)
+        if not candidates.fits(candidates.lightest_plan(problem, card, self.uses_dot), card):
+            return "the filter is too large for a thread's registers"
+        return None
+
+    def priority(self, problem: Problem, target: Target) -> int:
+        return 10
+
+    def configs(self, problem: Problem, target: Target) -> Iterable[Config]:
+        for plan in candidates.ranked_plans(problem, Card.of(target), self.uses_dot):
+            yield {name: int(getattr(plan, name)) for name in self.space}
+
+    def why_invalid(self, problem: Problem, config: Config, target: Target) -> str | None:
+        plan, card = self._plan(problem, config), Card.of(target)
+        if plan.rolling and (reason := candidates.why_cannot_roll(problem, self.uses_dot)):
+            return reason
+        if max(plan.products_per_step, plan.live_targets) > _MOST_UNROLLED:
+            return "one step unrolls into too much code: shorten strip, or set rolling=0"
+        if (needed := estimates.shared_memory(plan, card)) > card.shared_memory:
+            return f"it needs {needed} bytes of shared memory, and there are {card.shared_memory}"
+        if plan.programs > MOST_PROGRAMS:
+            return f"{plan.programs} programs are more than a grid can hold"
+        return None
+
+    def kernel(self, problem: Problem, config: Config, target: Target) -> Kernel:
+        from convtune.solvers.depthwise.build import build_kernel
+
+        return build_kernel(self._plan(problem, config), target)
+
+    def source_files(self) -> Iterable[Path]:
+        return package_files(__file__)
+
+    def _plan(self, problem: Problem, config: Config) -> Plan:
+        sizes = {name: int(value) for name, value in config.items() if name != "rolling"}
+        return Plan(problem, rolling=bool(config["rolling"]), uses_dot=self.uses_dot, **sizes)
+
+
+class Depthwise(_StripSolver):
+    """Depthwise convolution in Triton, with neighbouring pixels reused from registers."""
+
+    name = "depthwise"
+    uses_dot = False
+    space = _space(1, most_block_p=1024, most_block_c=256)
+
+    def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
+        if problem.group_in_channels > 1:
+            return "it needs one input channel in each group"
+        if problem.group_out_channels > _LARGEST_MULTIPLIER:
+            return f"it needs at most {_LARGEST_MULTIPLIER} output channels in each group"
+        return super().why_not_applicable(problem, target)
+
+
+class SmallGroups(_StripSolver):
+    """Grouped convolution in Triton, with narrow groups merged into block-diagonal products."""
+
+    name = "small_groups"
+    uses_dot = True
+    space = _space(SMALLEST_DOT, most_block_p=256, most_block_c=64)
+
+    def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
+        if problem.groups == 1 or problem.group_in_channels == 1:
+            return "it needs several groups, each of several input channels"
+        if max(problem.group_in_channels, problem.group_out_channels) > _WIDEST_SMALL_GROUP:
+            return f"it needs at most {_WIDEST_SMALL_GROUP} channels in each group"
+        if problem.x_type.is_integer or not uses_tensor_cores(problem):
+            return "it needs fp16, bf16 or tf32"
+        cannot_roll = candidates.why_cannot_roll(problem, self.uses_dot)
+        return cannot_roll or super().why_not_applicable(problem, target)
+
+    def why_invalid(self, problem: Problem, config: Config, target: Target) -> str | None:
+        plan = self._plan(problem, config)
+        if plan.block_c < plan.widest_group:
+            return f"block_c must hold a group of {plan.widest_group} channels"
+        if not plan.rolling and not plan.is_weights:
+            return "only backward weights can do without rolling"
+        return super().why_invalid(problem, config, target)
