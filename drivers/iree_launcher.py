@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 ALIGNMENT = 64
 """IREE's kernels assume it of every buffer, and crash without it."""
 
+_MEMORY_TYPE = int(runtime.MemoryType.DEVICE_LOCAL)
+_USAGE = int(runtime.BufferUsage.DEFAULT)
 _ELEMENT_TYPES = {
     "float32": runtime.HalElementType.FLOAT_32,
     "float16": runtime.HalElementType.FLOAT_16,
@@ -34,7 +36,9 @@ class Executable:
     """
 
     def __init__(self, image: bytes, threads: int = 1) -> None:
-        instance, self._device, hal = _device(threads)
+        instance = _instance()
+        device, hal = _device(threads)
+        self._import = device.allocator.import_host_allocation
         module = runtime.VmModule.copy_buffer(instance, image)
         self._context = runtime.VmContext(instance, [hal, module])
         self._main = module.lookup_function("main")
@@ -52,18 +56,19 @@ class Executable:
         return _BoundLaunch(self._context, self._main, arguments, tuple(arrays))
 
     def _view(self, array: NDArray[Any]) -> Any:
-        address = array.ctypes.data
-        if address % ALIGNMENT or not array.flags.c_contiguous:
+        if array.ctypes.data % ALIGNMENT or not array.flags.c_contiguous:
             raise ValueError(f"a buffer must be contiguous, and aligned to {ALIGNMENT} bytes")
-        # IREE imports only writable bytes.
-        interface = {"data": (address, False), "shape": (array.nbytes,), "typestr": "|u1"}
-        memory = np.asarray(SimpleNamespace(__array_interface__=interface))
-        buffer = self._device.allocator.import_host_allocation(
-            memory, runtime.MemoryType.DEVICE_LOCAL, runtime.BufferUsage.DEFAULT
-        )
-        return runtime.HalBufferView(
-            buffer, [array.size], _ELEMENT_TYPES[array.dtype.type.__name__]
-        )
+        buffer = self._import(_writable_bytes(array), _MEMORY_TYPE, _USAGE)
+        element_type = _ELEMENT_TYPES[array.dtype.type.__name__]
+        return runtime.HalBufferView(buffer, [array.size], element_type)
+
+
+def _writable_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """The same memory, in the only form that IREE imports."""
+    if array.flags.writeable:
+        return array.reshape(-1).view(np.uint8)
+    interface = {"data": (array.ctypes.data, False), "shape": (array.nbytes,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
 
 class _BoundLaunch:
@@ -81,11 +86,11 @@ def _instance() -> Any:
 
 
 @functools.cache
-def _device(threads: int) -> tuple[Any, Any, Any]:
+def _device(threads: int) -> tuple[Any, Any]:
     if threads > 1:
         runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
     device = runtime.get_device("local-task" if threads > 1 else "local-sync")
-    return _instance(), device, runtime.create_hal_module(_instance(), device)
+    return device, runtime.create_hal_module(_instance(), device)
 
 
 def load_for_gdb(image: bytes, library: Path) -> tuple[Executable, str]:

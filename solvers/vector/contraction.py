@@ -2,10 +2,10 @@
 
     result[row, channel] = sum over steps of image[row, step] * panel[step, channel]
 
-    direction   image   panel   result   a row is          a step is
-    fwd         x       w       y        pixel of y        tap, channel of x
-    bwd         y       w       x        pixel of x        tap, channel of y
-    wrw         x       y       w        tap, channel of x pixel of y
+    direction   image   panel   result   a row is            a step is
+    fwd         x       w       y        pixel of y          tap, channel of x
+    bwd         y       w       x        pixel of x          tap, channel of y
+    wrw         x       y       w        tap, channel of x   pixel of y
 
 The product has no edge cases. An image that would be read past its edges is first copied into a
 border of zeros. The panel is always copied, into blocks of as many channels as a tile has lanes.

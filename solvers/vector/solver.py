@@ -20,8 +20,11 @@ _ACCUMULATOR_BYTES = 4
 _SUMS_IN_FLIGHT = 10
 """Independent sums that keep two multiply-add units busy, with some slack."""
 _ROW_SET_UP_CYCLES = 6
+_ROW_POINTERS = 10
+"""How many rows keep their address in a register. The rest load it at every step."""
 _CACHED_IMAGE_BYTES = 256 << 10
-_WORKGROUPS_PER_THREAD = 8
+_WORKGROUPS_PER_THREAD = 32
+"""IREE's threads take workgroups several at a time, so it needs many to balance them."""
 _TILE_SHAPES_SEARCHED = 6
 
 
@@ -127,6 +130,7 @@ class _TileShape:
         """An estimate, for a core that starts two loads and two multiply-adds in each cycle."""
         sums = self.rows * self.vectors
         loads = self.vectors + (sums if self.contraction.across_groups else self.rows)
+        loads += max(0, self.rows - _ROW_POINTERS)
         # Loads also miss the cache, so of two tiles with the same sums the squarer one wins.
         step = (max(sums, loads, _SUMS_IN_FLIGHT) + loads / 4) / 2
         tile = self.contraction.step_count * step + self.rows * _ROW_SET_UP_CYCLES + sums

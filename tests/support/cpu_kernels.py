@@ -1,0 +1,41 @@
+"""Builds and judges kernels on the CPU, in the test's own process."""
+
+import numpy as np
+
+from convtune.drivers import iree_compiler
+from convtune.launches import CompiledLaunch, Program
+from convtune.validation.arrays import arrays_for
+from convtune.validation.judge import Judge, Subject
+
+_BINARIES = {}
+
+
+def compiled(kernel, target):
+    launches = []
+    for launch in kernel.launches:
+        key = iree_compiler.identity(launch, target)
+        if key not in _BINARIES:
+            _BINARIES[key] = iree_compiler.compile_launch(launch, target)
+        launches.append(CompiledLaunch(launch.name, _BINARIES[key], launch.arguments, launch.grid))
+    return Program(launches, kernel.workspaces)
+
+
+def assert_passes(problem, kernel, driver):
+    subject = Subject(driver.load(compiled(kernel, driver.target)), kernel.workspaces)
+    verdict = Judge(problem, 0, arrays_for(None)).screen(subject)
+    assert verdict.fault is None, verdict.detail
+
+
+def aligned(values, dtype=np.float32):
+    """A flat copy that starts on a multiple of 64 bytes."""
+    values = np.asarray(values, dtype).reshape(-1)
+    memory = np.empty(values.nbytes + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][: values.nbytes].view(dtype)
+    copy[:] = values
+    return copy
+
+
+def buffers_for(kernel, **tensors):
+    """The given tensors, and fp32 workspaces."""
+    spaces = {name: aligned(np.zeros(space.count)) for name, space in kernel.workspaces.items()}
+    return spaces | tensors
