@@ -1,10 +1,10 @@
 """What a run of flags shows about itself: whether it is a convolution, and in whose dialect."""
 
-import functools
 import re
 from typing import NamedTuple
 
 from convtune.formats import conv_config, miopen_driver
+from convtune.formats.caching import cached_if_short
 from convtune.formats.dtypes import TYPES_BY_NAME
 
 # A flag, and the word after it.
@@ -12,7 +12,6 @@ _FLAG = re.compile(r"(?<!\S)(--?)([A-Za-z!@#$%^_][\w-]*)(?=(?:[=\s]+(\S+))?)")
 _SIZE_KEYS = frozenset([*conv_config.SIZE_KEYS, *miopen_driver.SIZE_KEYS, "forw"])
 _OTHER_OPERATIONS = ("gemm", "attention", "gemm_gemm", "conv_gemm")
 _MATRIX_FLAGS = ("transA", "transQ")
-_LONGEST_REMEMBERED = 2000
 
 
 class Evidence(NamedTuple):
@@ -41,12 +40,8 @@ class Evidence(NamedTuple):
         return self.known > max(1, self.unknown) and (self.sizes >= 5 or self.says_convolution)
 
 
+@cached_if_short
 def weigh(text: str) -> Evidence:
-    return _weigh(text) if len(text) <= _LONGEST_REMEMBERED else _weigh.__wrapped__(text)
-
-
-@functools.lru_cache(maxsize=4096)
-def _weigh(text: str) -> Evidence:
     values: dict[str, str] = {}
     unknown = short = 0
     is_rocmlirs = is_other_operation = False

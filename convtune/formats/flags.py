@@ -119,7 +119,12 @@ class Flags:
         return spelling if spelling.lstrip("-") == key else f"{spelling} ({key})"
 
     def integer(self, key: str, default: int = 0, largest: int = LARGEST_NUMBER) -> int:
-        return read_integer(self.field(key), self.values[key], largest) if key in self else default
+        text = self.values.get(key)
+        if text is None:
+            return default
+        if len(text) < 10 and text.isascii() and text.isdigit():
+            return int(text)  # The usual case, which needs no name for a message.
+        return read_integer(self.field(key), text, largest)
 
     def choice(self, key: str, meanings: Mapping[str, Meaning]) -> Meaning | None:
         return read_choice(self.field(key), self.values[key], meanings) if key in self else None

@@ -1,5 +1,6 @@
 """The spellings of layouts. A `Problem` holds orders of NGCHW, with D in three dimensions."""
 
+import functools
 from typing import NamedTuple
 
 from convtune.errors import InputError
@@ -46,6 +47,7 @@ def read_layouts(flags: Flags) -> Layouts:
     return Layouts(*(read.get(role) for role in ROLES))
 
 
+@functools.cache
 def layout_for_rank(name: str, role: Role, rank: int) -> str:
     """A layout that serves a whole workload: NHWC is NDHWC to a 3-D problem, and the reverse."""
     letters = name.upper().translate(_OUR_LETTERS["x"])

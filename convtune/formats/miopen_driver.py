@@ -51,6 +51,7 @@ _DEFAULT_SIZES = {
     **{"in_d": 32, "in_h": 32, "in_w": 32, "fil_d": 3, "fil_h": 3, "fil_w": 3},
 }
 _CAST_KEYS = ("in_cast_type", "wei_cast_type", "out_cast_type")
+_CAST_BY_NAME = {**DTYPE_BY_NAME, "-1": None}
 _UNUSED_NUMBERS = ("verify", "time", "iter", "wall", "search", "printconv", "dump_output")
 
 
@@ -182,7 +183,7 @@ def _transposed(axis: Axis, letter: str, flags: Flags) -> Axis:
 
 def _with_casts(types: Types | None, flags: Flags) -> Types | None:
     """A tensor that is cast before use counts as having the type that it is cast to."""
-    x, w, y = (flags.choice(key, {**DTYPE_BY_NAME, "-1": None}) for key in _CAST_KEYS)
+    x, w, y = (flags.choice(key, _CAST_BY_NAME) for key in _CAST_KEYS)
     if not (x or w or y):
         return types
     stored = types or Types.of(DType.FP32)

@@ -15,8 +15,7 @@ _QUOTES = ('"', "'", *_ESCAPED_QUOTES)
 
 class Part(NamedTuple):
     text: str
-    quote: str = ""
-    """The quote that opens just before it, if one does."""
+    is_quoted: bool = False
     end: str = ""
     """The quote or operator that ends it. Empty at the end of the line."""
     ends_in_opening_quote: bool = False
@@ -43,8 +42,9 @@ def _parts(line: str) -> Iterator[Part]:
         is_opening = end in _QUOTES and (
             end not in open_quotes or (end != opened and text.endswith((" ", "=")))
         )
-        yield Part(text.strip(), opened, end, is_opening)
-        opened = end if is_opening else ""
+        yield Part(text.strip(), bool(opened), end, is_opening)
+        is_apostrophe = text[-1:].isalnum()
+        opened = end if is_opening and not is_apostrophe else ""
         if is_opening:
             open_quotes.add(end)
         else:

@@ -19,7 +19,7 @@ from convtune.formats.lines import (
     source_name,
     without_timestamp,
 )
-from convtune.formats.scanning import Command, Kind, find_commands
+from convtune.formats.scanning import Command, Kind, commands_in_line, commands_in_string
 
 MOST_CASES = 100_000
 
@@ -86,7 +86,7 @@ class _Source:
         if len(text) > LONGEST_LINE:
             raise InputError(f"longer than the limit of {LONGEST_LINE:,} characters")
         line = without_timestamp(_LINE_BREAK.sub(" ", clean(text)))
-        commands = find_commands(line, is_typed=True)
+        commands = commands_in_string(line)
         convolutions = [command for command in commands if command.kind is not Kind.OTHER_OPERATION]
         if not convolutions:
             raise InputError(
@@ -124,7 +124,7 @@ class _Source:
         return [f"skipped {' and '.join(skipped)}"] if skipped else []
 
     def _add_line(self, line: str) -> None:
-        commands = find_commands(line)
+        commands = commands_in_line(line)
         self.other_lines += not commands
         for command in commands:
             if command.kind is Kind.OTHER_OPERATION:

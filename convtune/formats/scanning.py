@@ -11,6 +11,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from convtune.errors import InputError
+from convtune.formats.caching import cached_if_short
 from convtune.formats.database_key import looks_like_key
 from convtune.formats.evidence import weigh
 from convtune.formats.flags import is_flag, shown
@@ -66,17 +67,35 @@ _HELP = ("-h", "-?", "--help")
 _MOST_MENTIONS = 8
 
 
-def find_commands(line: str, *, is_typed: bool = False) -> list[Command]:
-    """The commands of a cleaned line. `is_typed` says that the line is meant to be one."""
+def commands_in_string(text: str) -> tuple[Command, ...]:
+    """The commands in the cleaned value of `--conv-config`, which is meant to be one."""
+    return _find_commands(text, _Place.TYPED)
+
+
+def commands_in_line(line: str) -> tuple[Command, ...]:
+    """The commands in a cleaned line of a file."""
+    if not ("-" in line or "Conv" in line or "MIOpenDriver" in line):
+        return ()  # Most of other programs' output ends here.
+    start = line.find("Command [LogCmd")
+    if start > 0 and '"' not in line and not line.endswith("'"):
+        line = line[start:]  # Without thread, rank and time, a log's repeats hit the cache.
+    return _commands_in_line(line)
+
+
+@cached_if_short
+def _commands_in_line(line: str) -> tuple[Command, ...]:
+    return _find_commands(line, _Place.LINE_START)
+
+
+def _find_commands(line: str, place: _Place) -> tuple[Command, ...]:
     commands = []
-    place = _Place.TYPED if is_typed else _Place.LINE_START
     parts = split_line(line)
     for index, part in enumerate(parts):
         if command := _command_in(part.text, place):
             commands.append(command)
-            if "#" in part.text and _COMMENT.search(part.text, part.text.find(" -") + 1):
+            if _COMMENT.search(part.text, part.text.find(" -") + 1):
                 break
-            if len(parts) > 1 and command.kind is not Kind.OTHER_OPERATION:
+            if command.kind is not Kind.OTHER_OPERATION:
                 _check_whole(part, parts[index + 1].text if part.end else "")
         if part.text.endswith(_OPTION_ENDINGS):
             place = _Place.TYPED
@@ -84,13 +103,12 @@ def find_commands(line: str, *, is_typed: bool = False) -> list[Command]:
             place = _Place.AMID_TEXT
     if not commands and _ANNOUNCEMENT.search(line):
         raise InputError("the line is cut off before its command")
-    return commands
+    return tuple(commands)
 
 
 def _check_whole(part: Part, following: str) -> None:
     """Refuses a command that a quote or an operator, or the lack of one, shows to be partial."""
-    follows_apostrophe = part.quote == "'" and "MIOpen(" in part.text
-    if part.quote and not part.end and not follows_apostrophe:
+    if part.is_quoted and not part.end:
         raise InputError("the closing quote is missing; is the line cut off?")
     if part.ends_in_opening_quote or (part.ends_in_operator and is_flag(following)):
         raise InputError(f"a stray {part.end} follows {shown(' '.join(part.text.split()[-2:]))}")

@@ -26,6 +26,8 @@ OTHER = "conv -n 1 -c 1 -H 4 -W 4 -k 1 -F 1"
         f"Starting MIOpenDriver test: /opt/rocm/bin/MIOpenDriver {DRIVER}; echo done",
         f"$DRIVER {DRIVER} > out.log &",
         f"convtune driver {DRIVER}",
+        f"It's running: {DRIVER}",
+        f"stderr=b'{LOG_PREFIX}{DRIVER}'",
         f'{DRIVER}  # it\'s slower than "{OTHER}"',
         f"{DRIVER}.",
         f'"./bin/MIOpenDriver {DRIVER}",',
