@@ -64,6 +64,7 @@ _ANNOUNCEMENT = re.compile(
 _COMMENT = re.compile(r"\s#")
 _FULL_STOP = re.compile(r"(\s\d+)\.$")
 _HELP = ("-h", "-?", "--help")
+_NON_NUMBERS = ("-inf", "-nan")
 _MOST_MENTIONS = 8
 
 
@@ -133,12 +134,17 @@ def _trimmed(text: str) -> str:
     if "#" in text:
         text = _COMMENT.split(text, maxsplit=1)[0]
     if "\t" in text:
-        column, *others = text.split("\t")
-        words = column.split()
-        is_whole = len(words) > 2 and not is_flag(words[-1])
-        if is_whole and not any(is_flag(word) for other in others for word in other.split()):
-            text = column
+        text = _first_column(text)
     return _FULL_STOP.sub(r"\1", text) if text.endswith(".") else text.rstrip()
+
+
+def _first_column(text: str) -> str:
+    """The text up to a tab, unless the tabs only stand for spaces between its flags."""
+    column, _, others = text.partition("\t")
+    words = column.split()
+    is_whole = len(words) > 2 and not is_flag(words[-1])
+    has_later_flags = any(is_flag(word) and word not in _NON_NUMBERS for word in others.split())
+    return column if is_whole and not has_later_flags else text
 
 
 def _after_driver(head: str, text: str, place: _Place) -> Command | None:

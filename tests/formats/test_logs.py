@@ -36,6 +36,7 @@ OTHER = "conv -n 1 -c 1 -H 4 -W 4 -k 1 -F 1"
         json.dumps({"conv_config": CONV_CONFIG, "repro": f'run --conv-config "{CONV_CONFIG}"'}),
         f"gfx90a\t104\t{DRIVER}\tv2:32,256,2,32,32,4,1,1,1\t12.5",
         f"gfx90a:xnack-\t{DRIVER}\t-2,-2",
+        f"gfx90a\t104\t{DRIVER}\tNone\t-inf",
         f"| stem | {DRIVER} | 0.3 ms |",
         LEVEL_6 + CONV_CONFIG,
         f"Info2 [Prepare] SELECT blob WHERE (name = 'a.o') AND (args = ' {CONV_CONFIG}');",
