@@ -52,7 +52,8 @@ def estimate_cycles(
     loading = loaded * narrowness / min(rates.load_per_unit, rates.load_per_card / busy_units)
     waiting = stages * rates.load_latency / (pipeline.slab_stages - 1)
     epilogue = rates.job + pipeline.slabs * pipeline.slab_chunks * rates.chunk
-    working = (multiplying + panels * rates.stage + jobs * epilogue) / pipeline.teams
+    turns_share = ceil_div(jobs, pipeline.teams) / jobs
+    working = (multiplying + panels * rates.stage + jobs * epilogue) * turns_share
     traffic = _main_traffic(problem, operands, plan) / rates.memory
 
     limits = (multiplying, loading, waiting, working, stored / rates.store_per_unit, traffic)

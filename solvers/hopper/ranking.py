@@ -27,6 +27,7 @@ _MOST_FOLDED_CHANNELS = 32
 # Warpgroups, whether they take turns, and the slabs of each.
 _CREWS = (
     (1, False, 1),
+    (1, False, 2),
     *((2, False, slabs) for slabs in (1, 2, 3, 4)),
     *((3, False, slabs) for slabs in (1, 2, 3)),
     *((2, True, slabs) for slabs in (1, 2, 3, 4)),

@@ -35,7 +35,7 @@ class HopperSolver(Solver):
             "block_n": ranking.BLOCK_NS,
             "block_k": ranking.BLOCK_KS,
             "stages": range(2, ranking.MOST_STAGES + 1),
-            "store_buffers": (1, 2, 4),
+            "store_buffers": (1, 2, 3, 4),
             "splits": range(1, ranking.MOST_SPLITS + 1),
             "resident": (False, True),
             "halo": (False, True),

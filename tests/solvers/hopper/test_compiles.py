@@ -1,0 +1,74 @@
+"""The kernels compile for sm_90 with no card, and the compiler finds nothing to slow them."""
+
+import pytest
+
+from convtune.formats import read_case
+from convtune.launches import MAIN_LAUNCH
+from convtune.solvers.hopper.planning import Knobs, make_plan
+from tests.solvers.hopper.cases import H200, SOLVER
+
+pytest.importorskip("triton")
+
+from convtune.drivers.triton_compiler import compile_launch, identity
+
+NHWC = "-I NHWC -f NHWC -O NHWC"
+PLAIN = {
+    "warpgroups": 2,
+    "ping_pong": False,
+    "slabs": 1,
+    "block_n": 64,
+    "block_k": 64,
+    "stages": 2,
+    "store_buffers": 2,
+    "splits": 1,
+    "resident": False,
+    "halo": False,
+    "box": "images",
+    "fold": "none",
+}
+CASES = {
+    "widest tile": (
+        f"convfp16 -n 96 -c 256 -H 12 -W 12 -k 256 -y 3 -x 3 -p 1 -q 1 -F 1 {NHWC}",
+        {"warpgroups": 3, "block_n": 256, "stages": 3},
+    ),
+    "most sums, by phases": (
+        f"convbfp16 -n 8 -c 128 -H 30 -W 30 -k 128 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 -F 2 {NHWC}",
+        {"ping_pong": True, "slabs": 3, "block_n": 128, "stages": 4},
+    ),
+    "folded, with a halo": (
+        f"convfp16 -n 8 -c 3 -H 96 -W 96 -k 64 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2 -F 1 {NHWC}",
+        {"ping_pong": True, "slabs": 4, "resident": True, "halo": True, "fold": "rows"},
+    ),
+    "split weights, channels first": (
+        "convbfp16 -n 8 -c 60 -H 20 -W 20 -k 64 -y 3 -x 3 -p 1 -q 1 -F 4",
+        {"warpgroups": 3, "slabs": 3, "splits": 40},
+    ),
+    "narrow groups": (
+        f"convfp16 -n 2 -c 48 -H 9 -W 9 -k 48 -y 3 -x 3 -g 3 -F 1 {NHWC}",
+        {"warpgroups": 1, "block_n": 16, "block_k": 16},
+    ),
+    "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_compiles_without_spills_within_the_planned_shared_memory(name):
+    line, changes = CASES[name]
+    problem, config = read_case(line).problem, PLAIN | changes
+    planned = make_plan(problem, Knobs(**config), H200).pipeline.shared_bytes
+    for launch in SOLVER.kernel(problem, config, H200).launches:
+        stages = []
+        metadata = compile_launch(launch, H200, keep=stages.append).metadata
+        ptx = next(stage.content for stage in stages if stage.name == "ptx")
+        assert (metadata["spills"], metadata["warnings"]) == (0, [])
+        assert metadata["dependent_launch"]
+        assert b"griddepcontrol.wait" in ptx
+        if launch.name == MAIN_LAUNCH:
+            assert metadata["shared"] <= planned
+            assert b"wgmma.mma_async" in ptx
+
+
+def test_the_cache_key_covers_the_code_of_each_direction():
+    problem = read_case(CASES["narrow groups"][0]).problem
+    (launch,) = SOLVER.kernel(problem, PLAIN, H200).launches
+    assert launch.constants["direction"].produce.cache_key in identity(launch, H200)

@@ -1,0 +1,113 @@
+"""Where the solver applies, and which configs it offers. None of this needs Triton."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from convtune.formats import read_case, read_cases
+from convtune.solvers.base import why_declined, why_rejected
+from convtune.solvers.hopper.operands import lay_out
+from convtune.target import OFFLINE_TARGETS
+from tests.solvers.hopper.cases import H200, SOLVER
+
+WORKLOADS = Path(__file__).parents[3] / "workloads"
+NHWC = "-I NHWC -f NHWC -O NHWC"
+LAYER = f"convfp16 -n 8 -c 128 -H 28 -W 28 -k 128 -y 3 -x 3 -p 1 -q 1 {NHWC}"
+
+
+def problem_of(line):
+    return read_case(line).problem
+
+
+@pytest.mark.parametrize("workload", ["resnet50.txt", "mixed.txt"])
+def test_every_dense_problem_gets_distinct_valid_configs(workload):
+    problems = [case.problem for case in read_cases([], [WORKLOADS / workload])]
+    dense = [problem for problem in problems if problem.groups == 1]
+    assert len(dense) > 30
+    for problem in dense:
+        configs = list(SOLVER.configs(problem, H200))
+        assert why_declined(SOLVER, problem, H200) is None
+        assert len({tuple(config.items()) for config in configs}) == len(configs) >= 4
+        assert not any(why_rejected(SOLVER, problem, config, H200) for config in configs)
+        assert all(config.keys() == SOLVER.space.keys() for config in configs)
+
+
+@pytest.mark.parametrize(
+    ("line", "arch", "reason"),
+    [
+        (f"{LAYER} -F 1", "sm_80", "Hopper"),
+        (f"{LAYER} -F 1".replace("convfp16", "conv"), "sm_90", "fp16 and bf16"),
+        (f"{LAYER} -F 1 -g 32", "sm_90", "groups"),
+        (
+            "convfp16 -n 2 -c 32 -k 32 -g 2 --spatial_dim 3 --in_d 8 -H 8 -W 8 --fil_d 3 -F 1",
+            "sm_90",
+            "TMA",
+        ),
+    ],
+)
+def test_declines_with_a_reason(line, arch, reason):
+    assert reason in why_declined(SOLVER, problem_of(line), OFFLINE_TARGETS[arch])
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "reason"),
+    [
+        ("-F 1", {"warpgroups": 3, "ping_pong": True}, "two warpgroups"),
+        ("-F 1", {"block_n": 256, "stages": 8}, "shared memory"),
+        ("-F 1", {"block_n": 256, "slabs": 2}, "registers"),
+        ("-F 1", {"splits": 3}, "only 2 parts"),
+        ("-F 1", {"splits": 2, "resident": True}, "one split"),
+        ("-F 1", {"fold": "rows"}, "needs a stride"),
+        ("-F 1 -u 3 -v 3", {"halo": True}, "no windows overlap"),
+        ("-F 2 -u 2 -v 2", {"resident": True}, "same taps"),
+        ("-F 2", {"fold": "width"}, "x as an input"),
+        ("-F 4", {"halo": True}, "backward weights"),
+    ],
+)
+def test_rejects_a_config_with_a_reason(flags, changes, reason):
+    problem = problem_of(f"{LAYER} {flags}")
+    plain = {name: values[0] for name, values in SOLVER.space.items()} | {"block_k": 64}
+    assert why_rejected(SOLVER, problem, plain, H200) is None
+    assert reason in why_rejected(SOLVER, problem, plain | changes, H200)
+
+
+@pytest.mark.parametrize(
+    ("line", "fold", "repacked"),
+    [
+        (f"{LAYER} -F 1", "none", ""),
+        (f"{LAYER} -F 1".replace("-k 128", "-k 3"), "none", "y"),
+        ("convfp16 -n 2 -c 64 -H 8 -W 8 -k 64 -y 1 -x 1 -F 1", "none", "xy"),
+        (f"convfp16 -c 3 -H 64 -W 64 -k 64 -y 16 -x 16 -u 16 -v 16 -F 1 {NHWC}", "width", ""),
+    ],
+)
+def test_repacks_only_what_tma_cannot_address(line, fold, repacked):
+    packings = lay_out(problem_of(line), fold).packings
+    assert "".join(role for role in "xwy" if not packings[role].is_identity) == repacked
+
+
+def test_a_pointwise_convolution_is_one_flat_product():
+    problem = problem_of(f"convfp16 -n 3 -c 64 -H 7 -W 5 -k 64 -y 1 -x 1 -F 1 {NHWC}")
+    assert [each.axis.size for each in lay_out(problem, "none").axes] == [3 * 7 * 5]
+
+
+def test_a_smaller_card_gets_configs_that_fit():
+    small = replace(H200, compute_units=16, shared_memory=100 << 10)
+    problem = problem_of(f"{LAYER} -F 4")
+    assert why_rejected(SOLVER, problem, SOLVER.default_config(problem, small), small) is None
+
+
+def test_kernel_files_count_as_source():
+    assert {"solver.py", "consumer.py"} <= {path.name for path in SOLVER.source_files()}
+
+
+def test_ranking_imports_no_compiler():
+    script = (
+        "import sys; from convtune.formats import read_case;"
+        "from tests.solvers.hopper.cases import H200, SOLVER;"
+        f"SOLVER.default_config(read_case('{LAYER} -F 1').problem, H200);"
+        "sys.exit('triton' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=WORKLOADS.parent)
