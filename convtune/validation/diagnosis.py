@@ -9,7 +9,7 @@ from convtune.trial import Fault
 from convtune.validation import explain
 from convtune.validation.arrays import Array
 from convtune.validation.bench import Bench
-from convtune.validation.data_sets import DataSet
+from convtune.validation.data_sets import DENSE, DataSet
 from convtune.validation.guards import is_poison
 from convtune.validation.survey import Survey, survey
 from convtune.validation.tally import Failure, Tally
@@ -66,10 +66,9 @@ def _survey(bench: Bench, result: Array, data_set: DataSet) -> Survey | None:
     return survey(tensor, result, data_set.bounds(bench.subject.exact), bench.arrays)
 
 
-def _looks_like_rounding(found: Survey | None, data_set: DataSet) -> bool:
+def _looks_like_rounding(found: Survey, data_set: DataSet) -> bool:
     return (
-        found is not None
-        and not found.tensor.dtype.is_integer
+        not found.tensor.dtype.is_integer
         and found.rms_error <= _ROUNDING_RMS * data_set.typical_size
         and abs(found.got - found.expected) <= _ROUNDING_WORST * data_set.typical_size
     )
@@ -89,7 +88,7 @@ class _Inquiry:
             fault = Fault.FLAKY if self.failure.had_passed else Fault.MISMATCH
             return fault, "the result is that of the previous launch's inputs"
         if not self.tally.is_intermittent and self._is_imprecise(thin):
-            return Fault.PRECISION, "the errors are those of arithmetic narrower than fp32"
+            return Fault.PRECISION, "the errors are small, as from arithmetic narrower than fp32"
         if self.tally.is_intermittent or self.tally.results_differ:
             return Fault.FLAKY, "differs from launch to launch"
         return self._name_steady_fault()
@@ -108,7 +107,11 @@ class _Inquiry:
             return _looks_like_rounding(self.found, thin)
         self.bench.prepare(thin)
         self.bench.launch(thin)
-        return _looks_like_rounding(_survey(self.bench, self.bench.result, thin), thin)
+        if on_thin := _survey(self.bench, self.bench.result, thin):
+            return _looks_like_rounding(on_thin, thin)
+        # With few outputs the thin set can pass by luck. Integers did pass, so no term is lost.
+        data_set = self.failure.data_set
+        return data_set.name == DENSE and _looks_like_rounding(self.found, data_set)
 
     def _name_steady_fault(self) -> tuple[Fault, str]:
         """Takes away each source of poison in turn, to see which one the result depends on."""

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Mapping
 
 from convtune.drivers.base import Buffers
-from convtune.errors import InputError, suggestion
+from convtune.errors import InputError, UnavailableError, suggestion
 from convtune.launches import Workspace
 from convtune.problem import ROLES, DType, Problem
-from convtune.validation.arrays import DEVICE_BLOCK, Arrays
+from convtune.validation.arrays import DEVICE_BLOCK, HOST_BLOCK, Arrays
 from convtune.validation.bench import Bench, Device, Subject, guarded_workspaces
 from convtune.validation.bounds import Bounds, expected_bounds
 from convtune.validation.data_sets import (
@@ -53,6 +53,8 @@ class Judge:
         synchronize: Callable[[], object] = lambda: None,
         allow: Callable[[int], object] = lambda launches: None,
     ) -> None:
+        if reason := problem.why_unsupported():
+            raise UnavailableError(reason)
         self.problem, self.seed, self.arrays = problem, seed, arrays
         self.last_buffers: Buffers = {}
         """As the first bad launch of `screen` or `soak` left them, or else the last launch."""
@@ -68,22 +70,25 @@ class Judge:
         bench = self._bench(subject)
         launches, previous = 0, None
         for name, least in (EXACT, FEWEST_LAUNCHES), (DENSE, 1), (THIN, 1):
-            tally = Tally(bench, previous)
-            previous = self._data_sets[name]
+            data_set, tally = self._data_sets[name], Tally(bench, previous)
             # A failure is always repeated, to tell a steady fault from a flaky one.
             while tally.launches < (FEWEST_LAUNCHES if tally.failure else least):
-                tally.launch(previous)
+                tally.launch(data_set)
             if tally.failure:
                 break
             launches += tally.launches
+            previous = data_set
         return self._verdict(bench, tally, launches)
 
     def soak(
         self, subject: Subject, launches: int = 500, seconds: float = 2.0, data_set: str = EXACT
     ) -> Verdict:
-        """As many launches as both limits allow, and never under 8. It counts every bad one."""
+        """As many launches as both limits allow, and never under 8. It counts every bad one.
+
+        Until one fails, `data_set` takes turns with exact data, so that a stale result shows.
+        """
         bench = self._bench(subject)
-        names = (EXACT, NEGATED) if data_set == EXACT else (data_set,)
+        names = (data_set, NEGATED if data_set == EXACT else EXACT)
         turns = itertools.cycle([self._data_set(name) for name in names])
         tally = Tally(bench)
         deadline = time.monotonic() + seconds
@@ -150,15 +155,19 @@ class Judge:
         return verdict
 
 
-def memory_needed(problem: Problem, timing_sets: int = 1, exact: bool = True) -> int:
+def memory_needed(
+    problem: Problem, timing_sets: int = 1, exact: bool = True, on_host: bool = False
+) -> int:
     """The most bytes that a `Judge` holds at once, not counting a kernel's workspaces.
 
-    `exact` is False if it will judge an inexact solver, whose bounds it keeps as well.
+    `exact` is False if it will judge an inexact solver, whose bounds it keeps as well. The
+    reference takes less `on_host` than on a GPU, since it works in smaller blocks.
     """
     one_set = problem.nbytes + 2 * GUARD_BYTES * len(ROLES)
     checked_and_failed = 2 * one_set
     columns = problem.y.numel // problem.group_out_channels * problem.group_in_channels
-    block = min(DEVICE_BLOCK, columns * problem.taps + problem.x.numel + problem.y.numel)
+    unsplit = columns * problem.taps + problem.x.numel + problem.y.numel
+    block = min(HOST_BLOCK if on_host else DEVICE_BLOCK, unsplit)
     scratch = (_LIVE_BLOCKS * block + _LIVE_FILTERS * problem.w.numel) * DType.FP64.itemsize
     masks = _LIVE_MASKS * problem.tensor(problem.result_role).numel
     held = stored_bytes(problem, exact) + checked_and_failed + timing_sets * one_set

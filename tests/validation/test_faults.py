@@ -9,7 +9,7 @@ from convtune.launches import Workspace
 from convtune.problem import Axis, Direction, DType, Math
 from convtune.trial import Fault
 from convtune.validation.arrays import numpy_dtype
-from convtune.validation.judge import Judge
+from convtune.validation.judge import DATA_SETS, Judge
 from convtune.validation.reference import convolve
 from tests.support.judging import (
     FLOATS,
@@ -60,9 +60,9 @@ def test_output_added_to(dtype, arrays):
     problem = small_problem(dtype)
 
     def kernel(buffers):
-        buffers["y"] += arrays.cast(convolve(problem, buffers, arrays), problem.y_type)
+        buffers["y"][...] += arrays.cast(convolve(problem, buffers, arrays), problem.y_type)
 
-    verdict = screen(problem, arrays, subject(lambda buffers: kernel(dict(buffers))))
+    verdict = screen(problem, arrays, subject(kernel))
     assert verdict.fault is Fault.UNWRITTEN
     assert "the output was added to, not overwritten" in verdict.detail
 
@@ -119,6 +119,13 @@ def test_narrow_arithmetic(dtype, length, add_up):
     narrow = numpy_dtype(DType.FP16 if dtype is DType.FP32 else dtype)
     verdict = screen(problem, NUMPY, summing(problem, lambda terms: add_up(terms, narrow)))
     assert verdict.fault is Fault.PRECISION
+
+
+def test_narrow_arithmetic_is_no_mismatch_even_with_one_output():
+    problem = dot_products(DType.FP16, 40, channels=1)
+    kernel = summing(problem, lambda terms: narrow_accumulator(terms, np.float16))
+    faults = {Judge(problem, seed, NUMPY).screen(kernel).fault for seed in range(25)}
+    assert faults - {None} == {Fault.PRECISION}
 
 
 @pytest.mark.parametrize("direction", Direction)
@@ -206,6 +213,18 @@ def test_stale_result(kept, arrays):
     verdict = screen(problem, arrays, subject(kernel))
     assert (verdict.fault, verdict.data_set) == (Fault.MISMATCH, "dense")
     assert "the result is that of the previous launch's inputs" in verdict.detail
+
+
+@pytest.mark.parametrize("data_set", DATA_SETS)
+def test_a_stale_result_recurs_in_a_soak_on_any_set(data_set):
+    problem, results = small_problem(), []
+
+    def kernel(buffers):
+        results.append(convolve(problem, buffers, NUMPY))
+        buffers["y"][...] = results[0]
+
+    verdict = Judge(problem, 0, NUMPY).soak(subject(kernel), 8, data_set=data_set)
+    assert (verdict.fault, verdict.bad_launches) == (Fault.MISMATCH, 7)
 
 
 def test_wrong_in_another_place_each_launch(arrays):

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from convtune.errors import InputError
+from convtune.errors import InputError, UnavailableError
 from convtune.launches import Workspace
 from convtune.problem import Axis, Direction, DType, Problem
 from convtune.validation.arrays import arrays_for
@@ -71,6 +71,11 @@ def test_an_unknown_data_set_is_an_input_error():
         Judge(PROBLEM, 0, NUMPY).expected("thinn")
 
 
+def test_types_that_cannot_be_validated_are_refused():
+    with pytest.raises(UnavailableError, match="fp8"):
+        Judge(small_problem(DType.FP8), 0, NUMPY)
+
+
 def test_timing_buffers_are_copies_of_the_dense_set_that_share_a_workspace(arrays):
     judge = Judge(PROBLEM, 0, arrays)
     first, second = judge.timing_buffers(WORKSPACES, 2)
@@ -93,7 +98,7 @@ def test_the_reference_can_be_computed_on_another_device(arrays):
 
 @pytest.mark.parametrize("direction", Direction)
 def test_memory_needed_covers_what_is_allocated(direction):
-    problem = small_problem(DType.FP32, direction, out_channels=32, axes=(Axis(48, 1),) * 2)
+    problem = small_problem(DType.FP32, direction, out_channels=96, axes=(Axis(96, 1),) * 2)
     tracemalloc.start()
     try:
         judge = Judge(problem, 0, NUMPY)
@@ -102,7 +107,7 @@ def test_memory_needed_covers_what_is_allocated(direction):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak <= memory_needed(problem, exact=False)
+    assert peak <= memory_needed(problem, exact=False, on_host=True) < 4 * peak
 
 
 @pytest.mark.parametrize("direction", Direction)
