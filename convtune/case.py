@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from convtune.problem import Problem
 
 Value = int | float | bool | str
-Config = Mapping[str, Value]
-"""One point of a solver's space: a value for each of its parameters."""
+Config = Mapping[str, Any]
+"""One point of a solver's space: a `Value` for each of its parameters."""
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,5 @@ class Case:
     arch: str | None = field(default=None, compare=False)
     """Where the string came from, as is `num_cu`. Neither changes what it means."""
     num_cu: int | None = field(default=None, compare=False)
+    search: bool = field(default=False, compare=False)
+    """MIOpenDriver's `-s 1`: tune before running."""

@@ -29,6 +29,13 @@ class Target:
     """The versions that a result depends on, as `name=version` words."""
 
     @property
+    def label(self) -> str:
+        """The device that a timing belongs to. On a CPU, that includes the number of threads."""
+        if self.kind is not DeviceKind.CPU:
+            return self.name
+        return f"{self.name}, {self.compute_units} thread{'s' * (self.compute_units > 1)}"
+
+    @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 

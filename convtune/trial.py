@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from convtune.case import Config
 from convtune.problem import Problem
@@ -53,3 +54,17 @@ class Trial:
     """How many launches were checked in the longest round."""
     error_map: str = ""
     """Where the wrong elements lie, drawn in a few lines of text."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "conv_config": self.conv_config,
+            "solver": self.solver,
+            "perf_config": dict(self.perf_config),
+            "status": self.status.value,
+            "fault": self.fault and self.fault.value,
+            "detail": self.detail,
+            "time_us": self.time_us,
+            "noise_us": self.noise_us,
+            "launches": self.launches,
+            "repro": self.repro,
+        }

@@ -73,6 +73,8 @@ class Stage:
 class Compiler(Protocol):
     """A module that turns a launch into a binary, with no device present."""
 
+    __file__: str
+
     def identity(self, launch: Launch, target: Target) -> str:
         """Text that differs whenever the binary might: the key of the kernel cache."""
 

@@ -3,19 +3,29 @@
 import hashlib
 import inspect
 import itertools
+import marshal
 import math
 import random
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from convtune.case import Config, Value
+from convtune.errors import ConvtuneError, InputError, describe_exception
 from convtune.launches import Kernel, OpaqueKernel
 from convtune.problem import Problem
 from convtune.target import DeviceKind, Target
 
 _MOST_ENUMERATED = 100_000
+# A name stands in a conv-config string, between a shell's double quotes.
+_NAME = re.compile(r"""(?!-)[^\s"'`$\\!;]+""")
+
+DEFINED: list["Solver | type[Solver]"] = []
+"""The solvers that the running program has defined, oldest first. The registry reads them."""
 
 
 class Solver(ABC):
@@ -34,6 +44,10 @@ class Solver(ABC):
     """False for an algorithm that rounds even on small integers, such as Winograd's."""
     is_implicit_gemm: bool = False
     """Whether MIOpen's `ConvMlirIgemm*` names and switches cover this solver."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls) and not cls.__module__.startswith("convtune."):
+            DEFINED.append(cls)
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
         """Why no config suits the problem, or None. Device and types are already checked."""
@@ -80,20 +94,57 @@ class Solver(ABC):
 
     @cached_property
     def source_digest(self) -> str:
-        digest = hashlib.sha256()
-        for path in sorted({path.resolve() for path in self.source_files()}, key=lambda p: p.name):
-            digest.update(path.read_bytes())
-        return digest.hexdigest()[:16]
+        try:
+            paths = {path.resolve() for path in self.source_files()}
+            parts = sorted(path.read_bytes() for path in paths)
+        except (OSError, TypeError):
+            # Typed at a prompt or in a notebook, it has code but no file.
+            parts = [marshal.dumps(function.__code__) for function in self._functions()]
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+    def _functions(self) -> list[Any]:
+        return [method for _, method in inspect.getmembers(type(self), inspect.isfunction)]
 
     def runs_on(self, kind: DeviceKind) -> bool:
         return kind in self.devices
+
+
+def check_definition(solver: Solver) -> None:
+    """Raises InputError unless the solver's name, devices and space are usable."""
+    name = getattr(solver, "name", None)
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or not name.isprintable():
+        raise InputError(f"a solver's name must be one word without quotes or $, not {name!r}")
+    devices = getattr(solver, "devices", None)
+    if not devices or not set(devices) <= set(DeviceKind):
+        raise InputError(f"solver {name}: devices must list some of {', '.join(DeviceKind)}")
+    space = getattr(solver, "space", None)
+    if not isinstance(space, Mapping):
+        raise InputError(f"solver {name}: space must map each parameter to its values")
+    for parameter, values in space.items():
+        is_list = isinstance(values, list | tuple) and all(isinstance(v, Value) for v in values)
+        if not (isinstance(parameter, str) and (is_list or isinstance(values, range)) and values):
+            raise InputError(
+                f"solver {name}: space[{parameter!r}] must list numbers, booleans or strings"
+            )
+
+
+@contextmanager
+def blaming(solver: Solver) -> Iterator[None]:
+    """Turns a fault in a solver's own methods into one message that says where it lies."""
+    try:
+        yield
+    except ConvtuneError:
+        raise
+    except Exception as error:
+        raise InputError(f"solver {solver.name} raised {describe_exception(error)}") from error
 
 
 def why_declined(solver: Solver, problem: Problem, target: Target) -> str | None:
     """Why a solver does not take a problem, its own reasons and the general ones."""
     if not solver.runs_on(target.kind):
         return f"it needs --device {' or '.join(solver.devices)}"
-    return problem.why_unsupported() or solver.why_not_applicable(problem, target)
+    with blaming(solver):
+        return problem.why_unsupported() or solver.why_not_applicable(problem, target)
 
 
 def why_rejected(solver: Solver, problem: Problem, config: Config, target: Target) -> str | None:
@@ -101,7 +152,8 @@ def why_rejected(solver: Solver, problem: Problem, config: Config, target: Targe
     for name, value in config.items():
         if value not in solver.space[name]:
             return f"{name}={value} is not among {describe_values(solver.space[name])}"
-    return solver.why_invalid(problem, config, target)
+    with blaming(solver):
+        return solver.why_invalid(problem, config, target)
 
 
 def describe_values(values: Sequence[Value]) -> str:

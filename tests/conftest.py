@@ -5,6 +5,9 @@ import os
 import pytest
 from hypothesis import settings
 
+# Tests run side by side, and idle threads of torch and BLAS would spin on each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,0 +1,61 @@
+"""The command line: thin commands over the rest of the package."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from convtune import messages
+from convtune.cli import catalog, driver, tuning
+from convtune.errors import ConvtuneError
+from convtune.version import __version__
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(tuning.run)
+app.command()(tuning.tune)
+app.command()(catalog.convert)
+app.command()(catalog.solvers)
+app.command(context_settings={"ignore_unknown_options": True})(driver.driver)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"convtune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    """Tune convolution kernels, validate every config, and replay any failure from one string.
+
+    Set MIOPEN_DEBUG_CONV_MLIR_LOG_TUNING_CONFIGS=1 to log each config before it is launched.
+    To keep every compiler stage, pass --keep-temps DIR or set CONVTUNE_KEEP_TEMPS=DIR.
+
+    Exit codes: 0 all validated; 1 a config failed; 2 bad input; 3 a problem has nothing validated.
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for stream in sys.stdout, sys.stderr:
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="convtune")
+    except ConvtuneError as error:
+        messages.write(f"convtune: error: {error}")
+        sys.exit(error.exit_code)
+    except BrokenPipeError:
+        # The reader has what it wanted, as `head` does. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

@@ -1,0 +1,91 @@
+"""`convtune convert` and `convtune solvers`: the commands that launch nothing."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from convtune.case import Case
+from convtune.cli.flags import PROBLEMS, Json, with_flags
+from convtune.cli.output import json_output
+from convtune.errors import InputError
+from convtune.formats import Form, is_positional, write_case, write_config
+from convtune.messages import Notes
+from convtune.settings import Settings
+from convtune.solvers.base import Solver, describe_values
+from convtune.target import Target
+from convtune.tuning.choosing import Chooser, default_config
+from convtune.tuning.session import Session
+
+
+@with_flags(*PROBLEMS)
+def convert(
+    cases: Sequence[Case],
+    settings: Settings,
+    to: Annotated[Form, typer.Option(help="The form to print.")] = Form.CONV_CONFIG,
+) -> None:
+    """Print the problems of the input, one a line, without duplicates."""
+    notes = Notes(settings)
+    lines: dict[str, None] = {}
+    for case in cases:
+        if case.perf_config and is_positional(case.perf_config):
+            notes.note("dropped a positional perf_config, which describes a rocMLIR kernel")
+            case = replace(case, perf_config=None)
+        try:
+            lines[write_case(case, to)] = None
+        except InputError as error:
+            raise InputError(f"{case.problem}: {error}") from None
+    print("\n".join(lines))
+
+
+@with_flags(*PROBLEMS, "device", "plugin", "threads")
+def solvers(settings: Settings, cases: Sequence[Case] = (), json: Json = False) -> None:
+    """List the solvers and their parameters; given problems, say which apply and why not."""
+    from convtune.cli.progress import Announcer
+
+    with json_output(json) as print_json, Session(settings, Announcer()) as session:
+        listed = [_describe(solver) for solver in session.chooser.registry]
+        problems = [
+            _applicability(session.chooser, case, session.bench(case).target)
+            for case in dict.fromkeys(Case(each.problem) for each in cases)
+        ]
+        print_json({"solvers": listed, "problems": problems})
+        if not json:
+            print("\n\n".join(map(_problem_text, problems) if cases else map(_solver_text, listed)))
+
+
+def _describe(solver: Solver) -> dict[str, Any]:
+    return {
+        "name": solver.name,
+        "summary": inspect.cleandoc(solver.__doc__ or "").partition("\n")[0],
+        "devices": list(solver.devices),
+        "parameters": {name: describe_values(values) for name, values in solver.space.items()},
+    }
+
+
+def _applicability(chooser: Chooser, case: Case, target: Target) -> dict[str, Any]:
+    verdicts = []
+    for solver in chooser.registry:
+        reason = chooser.why_not(solver, case, target)
+        default = None if reason else default_config(solver, case.problem, target)
+        verdicts.append(
+            {"name": solver.name, "applies": not reason, "reason": reason, "default": default}
+        )
+    return {"conv_config": write_case(case), "label": str(case.problem), "solvers": verdicts}
+
+
+def _solver_text(solver: dict[str, Any]) -> str:
+    heading = f"{solver['name']} ({', '.join(solver['devices'])})  {solver['summary']}".rstrip()
+    return "\n".join([heading, *(f"  {n}: {v}" for n, v in solver["parameters"].items())])
+
+
+def _problem_text(problem: dict[str, Any]) -> str:
+    lines = [
+        f"  {each['name']}: applies; default {write_config(each['default'])}"
+        if each["applies"]
+        else f"  {each['name']}: does not apply: {each['reason']}"
+        for each in problem["solvers"]
+    ]
+    return "\n".join([problem["label"], *lines])

@@ -1,0 +1,47 @@
+"""`convtune run` and `convtune tune`."""
+
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import typer
+
+from convtune.case import Case
+from convtune.cli.flags import KERNEL, LAUNCHING, PROBLEMS, SEARCH, Json, with_flags
+from convtune.cli.output import json_output
+from convtune.result import Result
+from convtune.settings import Settings
+from convtune.tuning.session import Session
+
+_SHARED = (*PROBLEMS, *KERNEL, *SEARCH, *LAUNCHING, "baseline", "allow_failures", "junit")
+_SPREADING = ("shard", "ray")
+
+
+@with_flags(*_SHARED, "keep_temps", "capture", "ir", *_SPREADING)
+def run(cases: Sequence[Case], settings: Settings, json: Json = False) -> None:
+    """Validate and time one config of each problem.
+
+    It is the string's own config, else the stored winner, else the default. The search flags
+    apply when MIOPEN_FIND_ENFORCE or a line's -s 1 asks for tuning first.
+    """
+    conduct(lambda session: session.run(cases), settings, json)
+
+
+@with_flags(*_SHARED, "keep_temps", "capture", "capture_trial", "capture_solver", *_SPREADING)
+def tune(cases: Sequence[Case], settings: Settings, json: Json = False) -> None:
+    """Validate many configs of each problem, and store the fastest correct one."""
+    conduct(lambda session: session.tune(cases), settings, json)
+
+
+def conduct(work: Callable[[Session], Result], settings: Settings, json: bool) -> NoReturn:
+    """Does the work with progress shown, prints its result, and exits with its code."""
+    from convtune.cli import progress, summary
+
+    with json_output(json) as print_json:
+        with progress.watching(settings) as observer, Session(settings, observer) as session:
+            result = work(session)
+        if any(each.device for each in result.problems):
+            if progress.is_terminal():
+                summary.print_table(result)
+            print(summary.closing_line(result))
+        print_json(result.to_json())
+    raise typer.Exit(result.exit_code)

@@ -1,0 +1,119 @@
+"""`convtune.load`: a kernel to call from a program, on the program's own arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from convtune.api import Options, as_strings, resolve_options
+from convtune.drivers.base import Buffers, Call, Driver, TooBigError
+from convtune.drivers.devices import Device, open_driver, why_no_gpu
+from convtune.errors import InputError, UnavailableError
+from convtune.inputs import only_case, read_input
+from convtune.launches import Kernel, OpaqueKernel, Program
+from convtune.messages import Notes
+from convtune.operands import Operands
+from convtune.problem import Problem
+from convtune.results.database import Database
+from convtune.settings import Settings
+from convtune.solvers.base import Solver
+from convtune.solvers.registry import Registry
+from convtune.target import DeviceKind
+from convtune.tuning.builder import Builder, make_kernel
+from convtune.tuning.candidate import Candidate
+from convtune.tuning.choosing import Chooser
+from convtune.tuning.placement import device_kind, first_device
+
+# A CUDA graph may launch a kernel long after its Convolution is gone, so none is ever unloaded.
+_loaded: dict[tuple[Driver, Candidate, str], Callable[[Buffers], Call]] = {}
+
+
+class Convolution:
+    """One config of one problem, compiled. `convtune.load` makes it."""
+
+    def __init__(
+        self, candidate: Candidate, solver: Solver, driver: Driver, settings: Settings
+    ) -> None:
+        self.problem: Problem = candidate.problem
+        self.conv_config = candidate.conv_config
+        self.solver = candidate.solver.name
+        self.perf_config = candidate.config
+        self._operands = Operands(candidate.problem, driver)
+        kernel = make_kernel(candidate, solver, driver.target)
+        self._kernel: Program | Kernel | OpaqueKernel = kernel
+        if isinstance(kernel, Kernel):
+            if driver.target.kind is not DeviceKind.INTERPRETER:
+                self._kernel = Builder(driver.target, settings).build(candidate, kernel)
+            self._bind = _load_once(driver, candidate, self._kernel)
+
+    def __call__(self, x: Any, w: Any, y: Any) -> Any:
+        """Fills and returns y (forward), x (backward data) or w (backward weights).
+
+        The axes are torch's. An array that is not laid out as the problem says is copied, which
+        is right but slower. On a GPU the work goes to torch's current stream, and can be captured
+        in a CUDA graph.
+        """
+        arrays = {"x": x, "w": w, "y": y}
+        buffers, write_back = self._operands.flatten(arrays)
+        if isinstance(self._kernel, OpaqueKernel):
+            self._kernel.function(*self._operands.on_torch_axes(buffers))
+        else:
+            self._bind({**buffers, **self._operands.allocate(self._kernel.workspaces)})()
+        write_back()
+        return arrays[self.problem.result_role]
+
+    def __repr__(self) -> str:
+        return f"<convtune.Convolution {self.solver} for {self.problem}>"
+
+
+def load(problem: str | Problem, **options: Unpack[Options]) -> Convolution:
+    """The string's own config, else the problem's stored winner, else its default.
+
+    Nothing is validated here: `tune` and `run` do that.
+    """
+    settings, given = resolve_options(options)
+    if settings.ir:
+        raise InputError("ir is for run, which validates the edited kernel")
+    notes = Notes(settings)
+    database = Database(settings.database_path)
+    chooser = Chooser(settings, Registry(settings.plugin, given, notes.warn), database, notes)
+    case = chooser.with_flags(only_case(read_input(as_strings(problem), [], settings)))
+    kind = device_kind(chooser.named_solver(case), settings, _why_no_usable_gpu, notes)
+    driver = shared_driver(_current_device(kind, settings))
+    try:
+        candidate = chooser.choose(case, driver.target)
+    finally:
+        database.file.close()
+    if reason := chooser.why_invalid(candidate, driver.target):
+        raise UnavailableError(f"the config is invalid: {reason}")
+    return Convolution(candidate, chooser.registry.named(candidate.solver.name), driver, settings)
+
+
+@functools.cache
+def shared_driver(device: Device) -> Driver:
+    return open_driver(device)
+
+
+def _load_once(driver: Driver, candidate: Candidate, kernel: Any) -> Callable[[Buffers], Call]:
+    key = (driver, candidate, candidate.solver.source)
+    if key not in _loaded:
+        try:
+            _loaded[key] = driver.load(kernel)
+        except TooBigError as error:
+            raise UnavailableError(f"the config is invalid: it {error}") from None
+    return _loaded[key]
+
+
+def _why_no_usable_gpu() -> str | None:
+    if reason := why_no_gpu():
+        return reason
+    import torch
+
+    return None if torch.cuda.is_available() else f"torch {torch.__version__} sees no GPU"
+
+
+def _current_device(kind: DeviceKind, settings: Settings) -> Device:
+    if kind is DeviceKind.GPU and ":" not in settings.device:
+        import torch
+
+        return Device(kind, torch.cuda.current_device())
+    return first_device(kind, settings)

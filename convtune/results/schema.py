@@ -1,0 +1,50 @@
+"""The database's tables. A change raises VERSION and comes with a migration from each older one."""
+
+VERSION = 1
+APPLICATION_ID = int.from_bytes(b"cnvt")
+
+TABLES = (
+    """CREATE TABLE trials (
+        problem TEXT NOT NULL,          -- a conv-config string with no solver
+        device TEXT NOT NULL,
+        toolchain TEXT NOT NULL,
+        solver TEXT NOT NULL,
+        source TEXT NOT NULL,           -- a digest of the solver's source
+        perf_config TEXT NOT NULL,
+        config TEXT NOT NULL,           -- perf_config as JSON, which keeps the values' types
+        conv_config TEXT NOT NULL,
+        status TEXT NOT NULL,
+        fault TEXT,
+        detail TEXT NOT NULL,
+        time_us REAL,
+        noise_us REAL,
+        launches INTEGER NOT NULL,
+        seed TEXT NOT NULL,             -- may not fit SQLite's integers
+        repro TEXT NOT NULL,
+        error_map TEXT NOT NULL,
+        is_default INTEGER NOT NULL,
+        is_from_search INTEGER NOT NULL,
+        recorded_at TEXT NOT NULL,      -- ISO 8601, UTC
+        PRIMARY KEY (problem, device, toolchain, solver, source, perf_config)
+    )""",
+    """CREATE TABLE winners (
+        problem TEXT NOT NULL,
+        device TEXT NOT NULL,
+        toolchain TEXT NOT NULL,
+        solver TEXT NOT NULL,
+        source TEXT NOT NULL,
+        perf_config TEXT NOT NULL,      -- it counts only while that trial's status is pass
+        rivals TEXT NOT NULL,           -- JSON
+        recorded_at TEXT NOT NULL,
+        PRIMARY KEY (problem, device, toolchain, solver, source)
+    )""",
+    """CREATE TABLE baselines (
+        problem TEXT NOT NULL,
+        device TEXT NOT NULL,
+        toolchain TEXT NOT NULL,
+        time_us REAL NOT NULL,
+        noise_us REAL,
+        recorded_at TEXT NOT NULL,
+        PRIMARY KEY (problem, device, toolchain)
+    )""",
+)

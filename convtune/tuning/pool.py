@@ -1,0 +1,148 @@
+"""Compiles candidates in parallel, in the order that they will be wanted."""
+
+import itertools
+import queue
+import threading
+from collections.abc import Iterable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+
+from convtune.errors import CompileError
+from convtune.launches import Program
+from convtune.problem import Problem
+from convtune.settings import Settings
+from convtune.target import DeviceKind, Target
+from convtune.trial import Status
+from convtune.tuning.builder import Builder
+from convtune.tuning.cache import KernelCache
+from convtune.tuning.candidate import Candidate, Outcome
+from convtune.tuning.worker import Cancelled, Worker, WorkerDied
+
+Built = Program | Outcome | None
+"""A program, or why there is none. None: the device's worker must make the kernel itself."""
+
+_MOST_KEPT = 256
+# Compilers keep a little of everything that they have compiled.
+_BUILDS_PER_PROCESS = 200
+_MOST_MESSAGE_LINES = 12
+
+
+class CompilePool:
+    def __init__(self, target: Target, settings: Settings, jobs: int) -> None:
+        self._target, self._settings = target, settings
+        # On the CPU a compiler would take cores from the timing, so builds come in batches.
+        self._runs_ahead = target.kind is DeviceKind.GPU
+        self.window = jobs * (8 if self._runs_ahead else 2)
+        """How many candidates it has use for at once."""
+        self._waiting: dict[Candidate, None] = {}
+        self._started: dict[Candidate, Future[Built]] = {}
+        self._taken: dict[Candidate, Built] = {}
+        self._threads = ThreadPoolExecutor(jobs, thread_name_prefix="convtune-compile")
+        self._idle: queue.SimpleQueue[Worker[Builder]] = queue.SimpleQueue()
+        self._builds_left: dict[Worker[Builder], int] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def expect(self, candidates: Iterable[Candidate]) -> None:
+        wanted = (each for each in candidates if self._compiles(each))
+        self._waiting.update(dict.fromkeys(each for each in wanted if each not in self._started))
+        if self._runs_ahead:
+            self._fill_window()
+
+    def take(self, candidate: Candidate) -> Built:
+        if not self._compiles(candidate):
+            return None
+        if candidate not in self._taken:
+            self._taken[candidate] = self._wait_for(candidate)
+            if len(self._taken) > _MOST_KEPT:
+                del self._taken[next(iter(self._taken))]
+        return self._taken[candidate]
+
+    def forget(self, problem: Problem) -> None:
+        """Drops what was built or expected for a problem that is done with."""
+        for held in self._waiting, self._started, self._taken:
+            for candidate in [each for each in held if each.problem == problem]:
+                if isinstance(future := held.pop(candidate), Future):
+                    future.cancel()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            workers = list(self._builds_left)
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.close()
+        if workers:
+            KernelCache().trim()
+
+    def _compiles(self, candidate: Candidate) -> bool:
+        return not candidate.solver.is_opaque and self._target.kind is not DeviceKind.INTERPRETER
+
+    def _wait_for(self, candidate: Candidate) -> Built:
+        is_new = candidate not in self._started
+        if is_new:
+            self._start(candidate)
+        if is_new or self._runs_ahead:
+            self._fill_window()
+        try:
+            built = self._started.pop(candidate).result()
+        except CancelledError:
+            raise Cancelled from None
+        if not self._runs_ahead:
+            while wait(self._started.values(), timeout=0.2).not_done and not self._is_closed:
+                pass
+        return built
+
+    def _fill_window(self) -> None:
+        room = max(0, self.window - len(self._started))
+        for candidate in list(itertools.islice(self._waiting, room)):
+            self._start(candidate)
+
+    def _start(self, candidate: Candidate) -> None:
+        self._waiting.pop(candidate, None)
+        with self._lock:
+            if self._is_closed:
+                raise Cancelled
+            self._started[candidate] = self._threads.submit(self._build, candidate)
+
+    def _build(self, candidate: Candidate) -> Built:
+        worker = self._idle_worker()
+        try:
+            return worker.call(Builder.build_in_time, candidate)
+        except CompileError as error:
+            return _compile_failure(Status.COMPILE_ERROR, str(error), worker.take_output())
+        except WorkerDied as death:
+            self._builds_left[worker] = 0
+            if death.timed_out:
+                limit = f"compilation took more than {self._settings.compile_timeout:g} s"
+                return _compile_failure(Status.TIMEOUT, f"{limit}{death}", "")
+            cause = f"while compiling, {death}"
+            return _compile_failure(Status.COMPILE_ERROR, cause, worker.take_output())
+        finally:
+            self._release(worker)
+
+    def _idle_worker(self) -> Worker[Builder]:
+        with self._lock:
+            if self._is_closed:
+                raise Cancelled
+            if not self._idle.empty():
+                return self._idle.get()
+            worker = Worker(Builder, self._target, self._settings, threads=1)
+            self._builds_left[worker] = _BUILDS_PER_PROCESS
+            return worker
+
+    def _release(self, worker: Worker[Builder]) -> None:
+        worker.take_output()
+        with self._lock:
+            self._builds_left[worker] -= 1
+            if self._builds_left[worker] > 0:
+                self._idle.put(worker)
+                return
+            del self._builds_left[worker]
+        worker.close()
+
+
+def _compile_failure(status: Status, message: str, printed: str) -> Outcome:
+    """MLIR prints its diagnostics and raises only a summary, so both go into the detail."""
+    diagnostics = [line for line in printed.splitlines() if "error" in line.lower()]
+    lines = [*message.splitlines(), *(diagnostics or printed.splitlines()[-2:])]
+    return Outcome(status, detail="\n".join(line[:400] for line in lines[:_MOST_MESSAGE_LINES]))

@@ -1,0 +1,215 @@
+"""What runs in a device's worker process: it holds one problem's data, and checks and times."""
+
+import gc
+import time
+from collections.abc import Sequence
+
+from convtune.drivers.base import Buffers, Call, TooBigError
+from convtune.drivers.devices import Device, open_driver
+from convtune.errors import CompileError, ConvtuneError, UnavailableError, describe_exception
+from convtune.launches import Kernel, OpaqueKernel, Program
+from convtune.problem import ROLES, Problem
+from convtune.settings import Settings
+from convtune.target import DeviceKind, Target
+from convtune.trial import Fault, Status
+from convtune.tuning.builder import make_kernel
+from convtune.tuning.candidate import Candidate, Outcome, Phase
+from convtune.tuning.limits import launch_timeout
+from convtune.tuning.worker_main import deadline, set_deadline
+from convtune.validation.arrays import arrays_for
+from convtune.validation.judge import Judge, Subject, Verdict
+
+_MOST_LOADED = 64
+# By name, since torch and Triton may not be installed. A @convtune.kernel compiles as it runs.
+_STATUS_OF_ERROR = {
+    "MemoryError": Status.INVALID,
+    "OutOfMemoryError": Status.INVALID,
+    "OutOfResources": Status.INVALID,
+    TooBigError.__name__: Status.INVALID,
+    "CompilationError": Status.COMPILE_ERROR,
+    CompileError.__name__: Status.COMPILE_ERROR,
+}
+
+
+class Watchdog:
+    """Turns a limit on one launch into a deadline for a stretch of launches."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._slowest = 0.0
+        self._launches, self._since = 0, 0.0
+
+    def allow(self, launches: int) -> None:
+        now = time.monotonic()
+        if self._launches:
+            self._slowest = max(self._slowest, (now - self._since) / self._launches)
+        self._launches, self._since = launches, now
+        # A hang in a long stretch should not be granted a whole timeout for every launch.
+        usual = min(self._timeout, 10 * self._slowest or self._timeout)
+        set_deadline(self._timeout + (launches - 1) * usual if launches else 0)
+
+
+class Station:
+    def __init__(self, device: Device, settings: Settings) -> None:
+        self.driver = open_driver(device)
+        self.driver.make_current()
+        self.arrays = arrays_for(self.driver.torch_device)
+        self._settings = settings
+        self._reference_arrays = self.arrays
+        if settings.reference == "cpu":
+            self._reference_arrays = arrays_for(None)
+        elif settings.reference == "gpu" and device.kind is not DeviceKind.GPU:
+            self._reference_arrays = arrays_for(open_driver(Device(DeviceKind.GPU)).torch_device)
+        self._judge: Judge | None = None
+        self._subjects: dict[Candidate, Subject] = {}
+        self._baseline: list[Call] = []
+        self._watchdog = Watchdog(0)
+        # Collections between problems need not walk all of torch again.
+        gc.freeze()
+
+    def describe(self) -> tuple[Target, int]:
+        return self.driver.target, self.driver.device_count
+
+    @property
+    def judge(self) -> Judge:
+        assert self._judge, "prepare comes first"
+        return self._judge
+
+    def prepare(self, problem: Problem, seed: int) -> None:
+        """Makes a problem's data and reference, in place of the last problem's."""
+        self._judge, self._subjects, self._baseline = None, {}, []
+        gc.collect()
+        self.driver.release_memory()
+        arrays = (self.arrays, self._reference_arrays)
+        try:
+            self._judge = Judge(problem, seed, *arrays, self.driver.synchronize, self._allow)
+        except (MemoryError, RuntimeError) as error:
+            raise UnavailableError(f"cannot make its data: {describe_exception(error)}") from None
+
+    def load(self, candidate: Candidate, program: Program | None) -> Outcome | None:
+        """Makes a candidate ready to launch, or says why it cannot be."""
+        if candidate in self._subjects:
+            return None
+        if len(self._subjects) >= _MOST_LOADED:
+            del self._subjects[next(iter(self._subjects))]
+        try:
+            with deadline(self._settings.compile_timeout):
+                solver = candidate.solver.load()
+                kernel = program or make_kernel(candidate, solver, self.driver.target)
+                self._subjects[candidate] = self._subject(kernel, solver.exact)
+        except UnavailableError:
+            raise
+        except Exception as error:
+            return self._failure(error)
+        return None
+
+    def subject(self, candidate: Candidate) -> Subject:
+        return self._subjects[candidate]
+
+    def examine(self, candidate: Candidate, phase: Phase, data_set: str | None = None) -> Outcome:
+        """One round of launches of a loaded candidate. `data_set` is where it failed before."""
+        subject = self.subject(candidate)
+        self._restart_watchdog()
+        try:
+            verdict = self._check(subject, phase, data_set)
+            if verdict.fault or phase in (Phase.SOAK, Phase.CONFIRM):
+                return _outcome(verdict, ())
+            sets = self._timing_buffers(subject)
+            return _outcome(verdict, self._time([subject.bind(buffers) for buffers in sets]))
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            return self._failure(error)
+        finally:
+            set_deadline(0)
+
+    def time_baseline(self) -> Sequence[float]:
+        self._restart_watchdog()
+        try:
+            self._baseline = self._baseline or self._bind_baseline()
+            return self._time(self._baseline)
+        except ImportError:
+            raise UnavailableError("it needs torch, which is not installed") from None
+        except RuntimeError as error:
+            raise UnavailableError(f"torch raised {describe_exception(error)}") from None
+        finally:
+            set_deadline(0)
+
+    def _check(self, subject: Subject, phase: Phase, data_set: str | None) -> Verdict:
+        if phase is Phase.TIME:
+            return Verdict()
+        if phase is Phase.SOAK:
+            return self.judge.soak(subject)
+        if data_set:
+            return self.judge.soak(subject, data_set=data_set)
+        verdict = self.judge.screen(subject)
+        return verdict if verdict.fault or phase is Phase.SCREEN else self.judge.soak(subject)
+
+    def _subject(self, kernel: Program | Kernel | OpaqueKernel, exact: bool) -> Subject:
+        if not isinstance(kernel, OpaqueKernel):
+            return Subject(self.driver.load(kernel), kernel.workspaces, exact)
+        views = {role: self.judge.problem.torch_view(role) for role in ROLES}
+
+        def bind(buffers: Buffers) -> Call:
+            x, w, y = (self.arrays.view(buffers[r], view) for r, view in views.items() if view)
+            return lambda: kernel.function(x, w, y)
+
+        return Subject(bind, exact=exact)
+
+    def _timing_buffers(self, subject: Subject | None) -> list[Buffers]:
+        sets = self.driver.buffer_sets(self.judge.problem.nbytes)
+        return self.judge.timing_buffers(subject.workspaces if subject else {}, sets)
+
+    def _time(self, calls: Sequence[Call]) -> Sequence[float]:
+        return self.driver.time(calls, self._allow)
+
+    def _bind_baseline(self) -> list[Call]:
+        from convtune.drivers import baseline
+
+        problem, target = self.judge.problem, self.driver.target
+        baseline.configure(problem, target.compute_units if target.kind is DeviceKind.CPU else None)
+        tensors = arrays_for(self.driver.torch_device or "cpu")
+        calls = [
+            baseline.bind(problem, {r: tensors.adopt(buffers[r], self.arrays) for r in ROLES})
+            for buffers in self._timing_buffers(None)
+        ]
+        # The first call searches for the library's best algorithm.
+        with deadline(self._settings.compile_timeout):
+            calls[0]()
+            self.driver.synchronize()
+        return calls
+
+    def _restart_watchdog(self) -> None:
+        timeout = launch_timeout(self.judge.problem, self.driver.target, self._settings)
+        self._watchdog = Watchdog(timeout)
+
+    def _allow(self, launches: int) -> None:
+        self._watchdog.allow(launches)
+
+    def _failure(self, error: BaseException) -> Outcome:
+        names = [kind.__name__ for kind in type(error).__mro__]
+        status = next((_STATUS_OF_ERROR[n] for n in names if n in _STATUS_OF_ERROR), Status.CRASH)
+        is_worded = isinstance(error, ConvtuneError | TooBigError)
+        detail = str(error) if is_worded else describe_exception(error)
+        try:
+            with deadline(self._settings.compile_timeout):
+                self.driver.synchronize()
+        except RuntimeError:
+            # Errors such as an illegal access stay with the process.
+            return Outcome(Status.CRASH, detail=detail, spoils_worker=True)
+        return Outcome(status, detail=detail)
+
+
+def _outcome(verdict: Verdict, timings: Sequence[float]) -> Outcome:
+    if not verdict.fault:
+        return Outcome(timings=tuple(timings), launches=verdict.launches)
+    return Outcome(
+        Status.WRONG,
+        verdict.fault,
+        verdict.detail,
+        launches=verdict.launches,
+        bad_launches=verdict.bad_launches,
+        error_map=verdict.error_map,
+        data_set=verdict.data_set,
+        first_wrong=verdict.first_wrong,
+        # A write that left its buffer may have hit anything in the process.
+        spoils_worker=verdict.fault is Fault.STRAY_WRITE,
+    )

@@ -1,0 +1,68 @@
+"""Names a device, and finds its driver and compiler. Importing this touches no device."""
+
+import importlib.util
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from convtune.drivers.base import Compiler, Driver
+from convtune.errors import UnavailableError
+from convtune.target import DeviceKind, Target
+
+_GPU_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_NEEDS_TORCH = "torch is not installed (pip install 'convtune[gpu]')"
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: DeviceKind
+    index: int = 0
+    threads: int = 1
+    """For the CPU."""
+
+    def __str__(self) -> str:
+        return f"gpu:{self.index}" if self.kind is DeviceKind.GPU else self.kind.value
+
+
+def has_gpu_hardware() -> bool:
+    return any(Path(node).exists() for node in _GPU_NODES) or bool(shutil.which("nvidia-smi"))
+
+
+def why_no_gpu() -> str | None:
+    """What can be told without loading torch. None means that a worker has to look."""
+    if not has_gpu_hardware():
+        return "there is no GPU"
+    return None if importlib.util.find_spec("torch") else _NEEDS_TORCH
+
+
+def open_driver(device: Device) -> Driver:
+    if device.kind is DeviceKind.CPU:
+        from convtune.drivers.cpu import CpuDriver
+
+        return CpuDriver(device.threads)
+    if device.kind is DeviceKind.INTERPRETER:
+        from convtune.drivers.interpreter import InterpreterDriver
+
+        return InterpreterDriver()
+    if reason := why_no_gpu():
+        raise UnavailableError(reason)
+    from convtune.drivers.gpu import GpuDriver
+
+    return GpuDriver(device.index)
+
+
+def compiler_for(target: Target) -> Compiler:
+    if target.kind is DeviceKind.CPU:
+        from convtune.drivers import iree_compiler
+
+        return iree_compiler
+    require_triton(target)
+    from convtune.drivers import triton_compiler
+
+    return triton_compiler
+
+
+def require_triton(target: Target) -> None:
+    """Call it before a solver's `kernel`, which imports Triton for any target but the CPU."""
+    if target.kind is not DeviceKind.CPU and importlib.util.find_spec("triton") is None:
+        raise UnavailableError("GPU kernels need Triton: pip install 'convtune[interpreter]'")

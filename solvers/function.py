@@ -1,0 +1,75 @@
+"""`@convtune.kernel`: a solver made from one Python function."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from convtune.case import Config, Value
+from convtune.errors import InputError
+from convtune.launches import OpaqueKernel
+from convtune.problem import ROLES, Problem
+from convtune.solvers.base import DEFINED, Solver, check_definition
+from convtune.target import Target
+
+KernelFunction = Callable[[Problem, Config, Any, Any, Any], object]
+
+
+class FunctionSolver(Solver):
+    def __init__(
+        self,
+        function: KernelFunction,
+        device: str,
+        space: Mapping[str, Sequence[Value]],
+        exact: bool,
+        name: str,
+    ) -> None:
+        self.function = function
+        self.name = name
+        self.devices = (device,)
+        self.space = space
+        self.exact = exact
+        self.__doc__ = function.__doc__
+
+    def __call__(self, problem: Problem, config: Config, x: Any, w: Any, y: Any) -> object:
+        return self.function(problem, config, x, w, y)
+
+    def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
+        if any(problem.torch_view(role) is None for role in ROLES):
+            return "the layout parts the groups from the channels, so the arrays have no such axis"
+        return None
+
+    def kernel(self, problem: Problem, config: Config, target: Target) -> OpaqueKernel:
+        return OpaqueKernel(functools.partial(self.function, problem, config))
+
+    def source_files(self) -> Iterable[Path]:
+        return [Path(inspect.getfile(function)) for function in self._functions()]
+
+    def _functions(self) -> list[Any]:
+        return [inspect.unwrap(self.function)]
+
+
+def kernel(
+    *,
+    device: str = "cpu",
+    space: Mapping[str, Sequence[Value]] | None = None,
+    exact: bool = True,
+    name: str | None = None,
+) -> Callable[[KernelFunction], FunctionSolver]:
+    """Makes a solver of a function `(problem, config, x, w, y)` that fills the result in place.
+
+    `space` gives each parameter's values, the default first. Arrays are NumPy's for
+    `device="cpu"` and torch's for `"gpu"`, on torch's axes. Pass `exact=False` for an algorithm
+    that rounds even on small integers, such as Winograd's.
+    """
+    if device not in ("cpu", "gpu"):
+        raise InputError(f"@convtune.kernel takes device='cpu' or 'gpu', not {device!r}")
+
+    def define(function: KernelFunction) -> FunctionSolver:
+        solver = FunctionSolver(function, device, space or {}, exact, name or function.__name__)
+        check_definition(solver)
+        DEFINED.append(solver)
+        return solver
+
+    return define

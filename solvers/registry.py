@@ -1,0 +1,85 @@
+"""The solvers of one run: built in, installed, defined by the program, and from plug-ins."""
+
+import functools
+import importlib.metadata
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+
+from convtune.errors import InputError, suggestion
+from convtune.solvers import plugins
+from convtune.solvers.base import DEFINED, Solver, check_definition
+from convtune.solvers.builtin import BUILT_IN
+from convtune.solvers.handle import SolverHandle
+
+
+class Registry:
+    def __init__(
+        self,
+        plugin_names: Sequence[str] = (),
+        given: Sequence[Solver] = (),
+        warn: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        """`given` are solver objects handed to the Python API."""
+        self._solvers = dict(_built_in())
+        self._makers: dict[str, Callable[[], SolverHandle]] = {}
+        self._handles: dict[str, SolverHandle] = {}
+        for entry_point in importlib.metadata.entry_points(group=plugins.ENTRY_POINT_GROUP):
+            try:
+                for solver in plugins.load_entry_point(entry_point):
+                    self._add(solver, SolverHandle.of)
+            except InputError as error:
+                warn(f"left out the installed solver {entry_point.name}: {error}")
+        for solver in plugins.instances(list(DEFINED)):
+            try:
+                self._add(solver, SolverHandle.by_value)
+            except InputError as error:
+                warn(f"left out a solver: {error}")
+        self._add_plugins(plugin_names)
+        for solver in given:
+            if solver is not self._solvers.get(getattr(solver, "name", "")):
+                self._add(solver, SolverHandle.by_value)
+
+    def _add_plugins(self, plugin_names: Sequence[str]) -> None:
+        origins: dict[str, str] = {}
+        for plugin in plugin_names:
+            for solver in plugins.load_plugin(plugin):
+                other = origins.setdefault(solver.name, plugin)
+                if other != plugin and solver is not self._solvers[solver.name]:
+                    raise InputError(f"both {other} and {plugin} define a solver {solver.name}")
+                self._add(solver, functools.partial(SolverHandle.of, plugin=plugin))
+
+    def _add(self, solver: Solver, make_handle: Callable[[Solver], SolverHandle]) -> None:
+        check_definition(solver)
+        if self.is_built_in(solver):
+            raise InputError(f"{solver.name} is the name of a built-in solver; choose another")
+        self._solvers[solver.name] = solver
+        self._makers[solver.name] = functools.partial(make_handle, solver)
+
+    def __iter__(self) -> Iterator[Solver]:
+        return iter(self._solvers.values())
+
+    def get(self, name: str) -> Solver | None:
+        return self._solvers.get(name)
+
+    def named(self, name: str) -> Solver:
+        if name not in self._solvers:
+            raise InputError(
+                f"there is no solver {name} (one from a plug-in needs --plugin);"
+                f" {suggestion(name, self._solvers)}"
+            )
+        return self._solvers[name]
+
+    def is_built_in(self, solver: Solver) -> bool:
+        return solver.name in _built_in()
+
+    def handle(self, solver: Solver) -> SolverHandle:
+        if solver.name not in self._handles:
+            make = self._makers.get(solver.name)
+            self._handles[solver.name] = make() if make else SolverHandle.of(solver)
+        return self._handles[solver.name]
+
+
+@functools.cache
+def _built_in() -> dict[str, Solver]:
+    solvers = [pkgutil.resolve_name(path)() for path in BUILT_IN]
+    return {solver.name: solver for solver in solvers}
