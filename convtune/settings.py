@@ -108,6 +108,31 @@ _STORED = {
 }
 
 
+@dataclass(frozen=True)
+class CallCapture:
+    """Which call of a running program's kernels to capture, and where."""
+
+    folder: Path
+    call: int | None
+    """Counted from 1, among the calls that `solver` lets through."""
+    solver: str | None
+
+
+def call_capture() -> CallCapture | None:
+    folder = _variable("CONVTUNE_CAPTURE", read.path)
+    call = _variable("CONVTUNE_CAPTURE_CALL", read.count)
+    return folder and CallCapture(folder, call, _variable("CONVTUNE_CAPTURE_SOLVER", read.text))
+
+
+def is_github_actions() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def github_step_summary() -> Path | None:
+    summary: Path | None = _variable("GITHUB_STEP_SUMMARY", read.path)
+    return summary
+
+
 def cache_folder() -> Path:
     return _user_folder("XDG_CACHE_HOME", ".cache")
 

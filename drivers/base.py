@@ -73,7 +73,7 @@ class Stage:
 class Compiler(Protocol):
     """A module that turns a launch into a binary, with no device present."""
 
-    __file__: str
+    __file__: str | None
 
     def identity(self, launch: Launch, target: Target) -> str:
         """Text that differs whenever the binary might: the key of the kernel cache."""

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from convtune import messages
-from convtune.cli import catalog, driver, tuning
+from convtune.cli import catalog, diagnosis, driver, results, stages, tuning
 from convtune.errors import ConvtuneError
 from convtune.version import __version__
 
@@ -22,6 +22,8 @@ app.command()(tuning.tune)
 app.command()(catalog.convert)
 app.command()(catalog.solvers)
 app.command(context_settings={"ignore_unknown_options": True})(driver.driver)
+for group in diagnosis, stages, results:
+    group.add_commands(app)
 
 
 def _print_version(is_asked: bool) -> None:

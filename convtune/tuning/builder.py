@@ -51,7 +51,7 @@ class Builder:
     def _binary(self, launch: Launch) -> Binary:
         compiler = compiler_for(self._target)
         try:
-            identity = _digest(compiler.__file__) + compiler.identity(launch, self._target)
+            identity = _digest(str(compiler.__file__)) + compiler.identity(launch, self._target)
             if binary := self._cache.get(identity):
                 return binary
             binary = compiler.compile_launch(launch, self._target)

@@ -1,0 +1,7 @@
+"""`convtune emit` and `diff`."""
+
+import typer
+
+
+def add_commands(app: typer.Typer) -> None:
+    pass
