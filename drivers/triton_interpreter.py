@@ -19,7 +19,7 @@ from triton.runtime import interpreter
 
 from convtune.drivers.base import Buffers
 from convtune.errors import UnavailableError
-from convtune.launches import Argument, Launch, Pointer, TensorMap
+from convtune.launches import Argument, Launch, Pointer, TensorMap, integer_bits
 from convtune.problem import DType
 
 _ELEMENT_TYPES = {
@@ -74,7 +74,7 @@ def _value(argument: Argument, buffers: Buffers) -> Any:
         return _address(buffers[argument.buffer], argument.dtype)
     if isinstance(argument, TensorMap):
         return _descriptor(argument, buffers)
-    if -(2**31) <= argument < 2**31:
+    if integer_bits(argument) == 32:
         return _scalar(argument, tl.int32, np.int32)
     return _scalar(argument, tl.int64, np.int64)
 

@@ -102,6 +102,8 @@ def _candidates(problem: Problem, card: Card, uses_dot: bool) -> Iterator[Plan]:
     strips = [strip for strip in _STRIPS if strip <= lightest.strips]
     for (block_p, block_c, warps), strip, rolling in itertools.product(tiles, strips, modes):
         shape = Plan(problem, block_p, block_c, strip, 1, rolling, warps, 1, uses_dot)
+        if warps > 1 and block_p >= 2 * max(shape.positions, SMALLEST_DOT):
+            continue
         for stages in _stage_counts(shape, card):
             plan = replace(shape, stages=stages)
             if fits(plan, card):

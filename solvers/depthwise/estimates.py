@@ -30,8 +30,10 @@ def registers(plan: Plan, card: Card) -> int:
         # A window of y is copied at each step, whereas totals move as they are added to.
         live = plan.live_targets * (1.5 if plan.is_weights else 1)
         return int(28 + waiting + elements * (plan.held_taps + live + plan.loads_per_step))
+    if not can_pipeline(plan, card):
+        waiting = _loaded_tiles(plan) * elements * (1.5 if plan.is_weights else 1)
     if not plan.is_weights:
-        return int(60 + 2 * plan.loads_per_step + elements * plan.live_targets)
+        return int(60 + waiting + 2 * plan.loads_per_step + elements * plan.live_targets)
     # Warps divide the rows of a product, 16 to each.
     sharing_warps = min(plan.warps, plan.block_c // 16)
     totals = plan.held_taps * plan.block_c**2 / (sharing_warps * card.warp_size)

@@ -14,7 +14,6 @@ from convtune.solvers.depthwise.patches import (
     locate_filter,
     open_cursor,
     program_index,
-    shift_in,
     store_patch,
     zero_patch,
 )
@@ -31,10 +30,10 @@ def rolling_rows(
     walk: tl.constexpr,
     products: tl.constexpr,
 ) -> None:
-    """Forward or backward data. Each source row is loaded once, and added to all that it reaches."""
+    """Forward or backward data. A source row is loaded once, for every row that it reaches."""
     program = program_index(walk)
     channel_block = program % walk.channel_blocks
-    position = find_position(walk, program // walk.channel_blocks)
+    position = find_position(walk, program // walk.channel_blocks, 0)
     source_lanes = find_lanes(source, channel_block, 0, 1)
     target_lanes = find_lanes(target, channel_block, 0, 1)
     source_row = band_row(source, walk, position)
@@ -58,7 +57,7 @@ def rolling_rows(
             pixels = as_operands(load_patch(reader, source, step), products)
         totals = add_products(totals, pixels, taps, products)
         store_patch(writer, target, step - (walk.steps - walk.band_steps), totals)
-        totals = shift_in(totals, fresh)
+        totals = totals[patch_size:] + fresh
 
 
 @triton.jit
@@ -75,7 +74,7 @@ def row_by_row(
     """Forward or backward data, with only one row of the filter in registers at a time."""
     program = program_index(walk)
     channel_block = program % walk.channel_blocks
-    position = find_position(walk, program // walk.channel_blocks)
+    position = find_position(walk, program // walk.channel_blocks, 0)
     target_lanes = find_lanes(target, channel_block, 0, 1)
 
     total_type: tl.constexpr = tl.int32 if sources.dtype.element_ty == tl.int8 else tl.float32
@@ -113,14 +112,18 @@ def filter_gradient(
     row_tap = program // walk.channel_blocks % filter.height.taps
     depth_tap = program // (walk.channel_blocks * filter.height.taps) % filter.depth.taps
     position_block = program // (walk.channel_blocks * filter.passes)
-    position = find_position(walk, position_block)
-    source_lanes = find_lanes(source, channel_block, 0, 1)
-    target_lanes = find_lanes(target, channel_block, 0, 1)
-    depth = _reach(position.depth, depth_tap, tl.constexpr(filter.depth), False)
-    x_row = band_row(source, walk, position) + row_tap * filter.height.dilation - filter.height.pad
-    y_row = band_row(target, walk, position)
-    x_reader = open_cursor(sources, source, position, source_lanes, depth, x_row)
-    y_reader = open_cursor(targets, target, position, target_lanes, position.depth, y_row)
+    # A dot sums over strips, so it wants x's tiles transposed. `tl.trans` would stop pipelining.
+    x_channel_axis: tl.constexpr = 0 if products.uses_dot else 1
+    x_position = find_position(walk, position_block, 1 - x_channel_axis)
+    y_position = find_position(walk, position_block, 0)
+    x_lanes = find_lanes(source, channel_block, 0, x_channel_axis)
+    y_lanes = find_lanes(target, channel_block, 0, 1)
+    depth = _reach(x_position.depth, depth_tap, tl.constexpr(filter.depth), False)
+    row_shift = row_tap * filter.height.dilation - filter.height.pad
+    x_row = band_row(source, walk, x_position) + row_shift
+    y_row = band_row(target, walk, y_position)
+    x_reader = open_cursor(sources, source, x_position, x_lanes, depth, x_row)
+    y_reader = open_cursor(targets, target, y_position, y_lanes, y_position.depth, y_row)
 
     if walk.prefetch:
         upcoming_x = load_patch(x_reader, source, 0)
@@ -128,9 +131,10 @@ def filter_gradient(
     lanes: tl.constexpr = target.channels.lanes
     height: tl.constexpr = source.channels.lanes if products.uses_dot else walk.block
     totals = zero_patch(len(products.pairs), height, lanes, tl.float32)
-    live_pixels: tl.constexpr = (walk.steps - walk.band_steps + 1) * len(target.patch_columns)
-    y_window = zero_patch(live_pixels, walk.block, lanes, targets.dtype.element_ty)
-    y_window = as_operands(y_window, products)
+    strip: tl.constexpr = len(target.patch_columns)
+    kept_rows: tl.constexpr = walk.steps - walk.band_steps
+    y_above = zero_patch(kept_rows * strip, walk.block, lanes, targets.dtype.element_ty)
+    y_above = as_operands(y_above, products)
     for step in tl.range(walk.steps, num_stages=walk.pipeline_stages):
         if walk.prefetch:
             x_pixels = as_operands(upcoming_x, products)
@@ -140,13 +144,11 @@ def filter_gradient(
         else:
             x_pixels = as_operands(load_patch(x_reader, source, step), products)
             y_pixels = as_operands(load_patch(y_reader, target, step), products)
-        if products.uses_dot:
-            x_pixels = [tl.trans(tile) for tile in x_pixels]
-        y_window = shift_in(y_window, y_pixels)
+        y_window = y_above + y_pixels
         totals = add_products(totals, x_pixels, y_window, products)
+        y_above = y_window[strip:]
 
-    filter_lanes = find_lanes(source, channel_block, 0, 0 if products.uses_dot else 1)
-    offsets, exists = locate_filter(filter, filter_lanes, target_lanes)
+    offsets, exists = locate_filter(filter, x_lanes, y_lanes)
     weights += position_block.to(tl.int64) * filter.numel
     weights += depth_tap * filter.depth.tap_stride + row_tap * filter.height.tap_stride
     for tap in tl.static_range(len(totals)):
@@ -171,9 +173,9 @@ def _reach(
 @triton.jit
 def _load_taps(
     weights: tl.tensor, filter: tl.constexpr, source: Lanes, target: Lanes, products: tl.constexpr
-) -> tl.tensor:
+) -> tl.tuple:
     offsets, exists = locate_filter(filter, source, target)
-    taps = ()
+    taps: tl.tuple = ()
     for tap in tl.static_range(len(filter.held_offsets)):
         taps += (tl.load(weights + offsets + filter.held_offsets[tap], exists, other=0),)
     return as_operands(taps, products)

@@ -46,8 +46,9 @@ def program_index(walk: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def find_position(walk: tl.constexpr, position_block: tl.tensor) -> Position:
-    index = position_block * walk.block + tl.arange(0, walk.block)[:, None]
+def find_position(walk: tl.constexpr, position_block: tl.tensor, axis: tl.constexpr) -> Position:
+    """Strips along one axis of a tile."""
+    index = position_block * walk.block + tl.expand_dims(tl.arange(0, walk.block), 1 - axis)
     plane = index // (walk.strips * walk.bands)
     band = index // walk.strips % walk.bands
     return Position(
@@ -99,9 +100,9 @@ def band_row(image: tl.constexpr, walk: tl.constexpr, position: Position) -> tl.
 
 
 @triton.jit
-def _locate_patch(cursor: Cursor, image: tl.constexpr, step: tl.tensor) -> tl.tensor:
-    pointers = ()
-    masks = ()
+def _locate_patch(cursor: Cursor, image: tl.constexpr, step: tl.tensor) -> tl.tuple:
+    pointers: tl.tuple = ()
+    masks: tl.tuple = ()
     for row_index in tl.static_range(len(image.patch_rows)):
         row = cursor.row + (step * image.row_advance + image.patch_rows[row_index])
         row_pointers = cursor.pointers + row * image.row_stride
@@ -114,16 +115,16 @@ def _locate_patch(cursor: Cursor, image: tl.constexpr, step: tl.tensor) -> tl.te
 
 
 @triton.jit
-def load_patch(cursor: Cursor, image: tl.constexpr, step: tl.tensor) -> tl.tensor:
+def load_patch(cursor: Cursor, image: tl.constexpr, step: tl.tensor) -> tl.tuple:
     pointers, masks = _locate_patch(cursor, image, step)
-    patch = ()
+    patch: tl.tuple = ()
     for pixel in tl.static_range(len(pointers)):
         patch += (tl.load(pointers[pixel], masks[pixel], other=0),)
     return patch
 
 
 @triton.jit
-def store_patch(cursor: Cursor, image: tl.constexpr, step: tl.tensor, totals: tl.tensor) -> None:
+def store_patch(cursor: Cursor, image: tl.constexpr, step: tl.tensor, totals: tl.tuple) -> None:
     """Stores as many of the first totals as the patch has pixels. A negative step stores none."""
     pointers, masks = _locate_patch(cursor, image, step)
     for pixel in tl.static_range(len(pointers)):
@@ -131,7 +132,7 @@ def store_patch(cursor: Cursor, image: tl.constexpr, step: tl.tensor, totals: tl
 
 
 @triton.jit
-def locate_filter(filter: tl.constexpr, source: Lanes, target: Lanes) -> tl.tensor:
+def locate_filter(filter: tl.constexpr, source: Lanes, target: Lanes) -> tl.tuple:
     """The first tap's offset for each pair of lanes, and whether the two share a group."""
     offsets = (
         target.group * filter.group_stride
@@ -144,26 +145,17 @@ def locate_filter(filter: tl.constexpr, source: Lanes, target: Lanes) -> tl.tens
 @triton.jit
 def zero_patch(
     count: tl.constexpr, height: tl.constexpr, width: tl.constexpr, dtype: tl.constexpr
-) -> tl.tensor:
-    patch = ()
+) -> tl.tuple:
+    patch: tl.tuple = ()
     for _ in tl.static_range(count):
         patch += (tl.full((height, width), 0, dtype),)
     return patch
 
 
 @triton.jit
-def shift_in(window: tl.tensor, newest: tl.tensor) -> tl.tensor:
-    """Drops as many of a window's oldest tiles as it gains."""
-    kept = ()
-    for place in tl.static_range(len(newest), len(window)):
-        kept += (window[place],)
-    return kept + newest
-
-
-@triton.jit
-def as_operands(patch: tl.tensor, products: tl.constexpr) -> tl.tensor:
+def as_operands(patch: tl.tuple, products: tl.constexpr) -> tl.tuple:
     """Tensor cores widen their operands themselves. Other arithmetic needs it done first."""
-    operands = ()
+    operands: tl.tuple = ()
     for pixel in tl.static_range(len(patch)):
         tile = patch[pixel]
         if not products.uses_dot:
@@ -174,9 +166,9 @@ def as_operands(patch: tl.tensor, products: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def add_products(
-    totals: tl.tensor, lefts: tl.tensor, rights: tl.tensor, products: tl.constexpr
-) -> tl.tensor:
-    sums = ()
+    totals: tl.tuple, lefts: tl.tuple, rights: tl.tuple, products: tl.constexpr
+) -> tl.tuple:
+    sums: tl.tuple = ()
     for place in tl.static_range(len(totals)):
         total = totals[place]
         for pair in tl.static_range(len(products.pairs[place])):

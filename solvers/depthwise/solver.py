@@ -1,4 +1,4 @@
-"""The `depthwise` and `small_groups` solvers. They share kernels, and differ in how they multiply."""
+"""The `depthwise` and `small_groups` solvers. They differ only in how they multiply."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -40,7 +40,7 @@ def _space(least_block: int, most_block_p: int, most_block_c: int) -> Mapping[st
 
 
 class _StripSolver(Solver):
-    """A program takes `block_p` strips of `strip` columns and `rows` rows, by `block_c` channels."""
+    """A tile is `block_p` strips, each `strip` columns by `rows` rows, by `block_c` channels."""
 
     devices = ("gpu", "interpreter")
     uses_dot: bool
@@ -98,6 +98,11 @@ class Depthwise(_StripSolver):
         if problem.group_out_channels > _LARGEST_MULTIPLIER:
             return f"it needs at most {_LARGEST_MULTIPLIER} output channels in each group"
         return super().why_not_applicable(problem, target)
+
+    def priority(self, problem: Problem, target: Target) -> int:
+        # With a large multiplier, an implicit GEMM fills its narrowest tile.
+        fills_tile = problem.group_out_channels >= SMALLEST_DOT
+        return 1 if fills_tile else super().priority(problem, target)
 
 
 class SmallGroups(_StripSolver):

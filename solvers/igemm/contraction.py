@@ -97,7 +97,8 @@ class _PhasedAxis:
     x: Affine
     w: Affine
     y: Affine
-    reached: tuple[Affine, int]
+    conditions: tuple[tuple[Affine, int], ...]
+    """On w."""
     taps: PhaseTaps
 
 
@@ -116,14 +117,20 @@ def _phased_axis(name: str, axis: Axis) -> _PhasedAxis:
     turns = (axis.filter - 1 - edge_tap) // period - first_turn + 1
     first_tap = edge_tap + first_turn * period
     outputs_per_turn = dilation // gaps
+    tap = Affine({phase: 1, turn: period}, first_tap)
+    conditions = [(Affine({gap: 1}), 1)]
+    if axis.filter == 1:
+        # Only tap 0 is ever read. Keeping the others out of the address keeps it aligned.
+        conditions.append((tap, 1))
+        tap = Affine()
     return _PhasedAxis(
         phases={phase: period, gap: gaps},
         pixels={pixel: last_pixel - first_pixel + 1},
         turns={turn: turns},
         x=Affine({pixel: stride, phase: dilation, gap: 1}, first_pixel * stride + least_shift),
-        w=Affine({phase: 1, turn: period}, first_tap),
+        w=tap,
         y=Affine({pixel: 1, turn: -outputs_per_turn}, first_pixel - first_turn * outputs_per_turn),
-        reached=(Affine({gap: 1}), 1),
+        conditions=tuple(conditions),
         taps=PhaseTaps(Affine({phase: 1}, first_tap), period, turns, axis.filter),
     )
 
@@ -145,14 +152,14 @@ def _backward_data(problem: Problem) -> Contraction:
     # All phases read the same A. They share a tile if that wastes no tap, or fills idle columns.
     every_tap_lands = all(tap.period * tap.turns == tap.filter for tap in taps)
     share_tile = every_tap_lands or problem.group_in_channels < _FEW_CHANNELS
-    reached = tuple(axis.reached for axis in axes.values())
+    conditions = tuple(condition for axis in axes.values() for condition in axis.conditions)
     return Contraction(
         batch=groups if share_tile else phases | groups,
         m=pixels,
         n=phases | inputs if share_tile else inputs,
         k=turns | {OUT_CHANNEL: problem.group_out_channels},
         a=_operand("y", {name: axis.y for name, axis in axes.items()}),
-        b=_operand("w", {name: axis.w for name, axis in axes.items()}, reached),
+        b=_operand("w", {name: axis.w for name, axis in axes.items()}, conditions),
         c=_operand("x", {name: axis.x for name, axis in axes.items()}),
         phase_taps=() if share_tile else taps,
     )

@@ -59,16 +59,16 @@ def implicit_gemm(
         total = tl.dot(a_tile, b_tile, total, input_precision=precision, out_dtype=total_type)
 
     if splits > 1:
-        c += split.to(tl.int64) * split_stride
+        c += tl.cast(split, tl.int64) * split_stride
     c_offsets, c_exists = locate(c_access, batch, first_m, first_n, block_m, block_n)
     tl.store(c + c_offsets, total.to(c.dtype.element_ty), c_exists)
 
 
 @triton.jit
-def _live_taps(skipping: tl.constexpr, batch: tl.tensor) -> tl.tensor:
+def _live_taps(skipping: tl.constexpr, batch: tl.tensor) -> tl.tuple:
     """Each axis's first turn that lands in the filter and their number; the blocks in them all."""
-    first_turns = ()
-    live_turns = ()
+    first_turns: tl.tuple = ()
+    live_turns: tl.tuple = ()
     blocks = tl.zeros_like(batch) + skipping.blocks_per_tap
     for axis in tl.static_range(len(skipping.axes)):
         first, count = _live_turns(tl.constexpr(skipping.axes[axis]), batch)
@@ -80,7 +80,7 @@ def _live_taps(skipping: tl.constexpr, batch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _live_turns(taps: tl.constexpr, batch: tl.tensor) -> tl.tensor:
+def _live_turns(taps: tl.constexpr, batch: tl.tensor) -> tl.tuple:
     phase_terms: tl.constexpr = taps.phase_terms
     first_tap = evaluate_terms(phase_terms, batch, 0, 1) + taps.first_tap
     first = tl.cdiv(tl.maximum(-first_tap, 0), taps.period)
@@ -92,8 +92,8 @@ def _live_turns(taps: tl.constexpr, batch: tl.tensor) -> tl.tensor:
 def _live_block(
     step: tl.tensor,
     skipping: tl.constexpr,
-    first_turns: tl.tensor,
-    live_turns: tl.tensor,
+    first_turns: tl.tuple,
+    live_turns: tl.tuple,
 ) -> tl.tensor:
     """The block of `k` for a step of a loop that counts only the taps that land."""
     block = step % skipping.blocks_per_tap

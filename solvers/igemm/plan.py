@@ -20,6 +20,7 @@ from convtune.solvers.shared.card import NARROWEST_ASYNC_COPY
 
 # How much longer the reduction may grow in return for a main loop without divisions.
 _PADDING_ALLOWANCE = 1.1
+_USUAL_BLOCK_K = 32
 
 
 def packed(problem: Problem, role: Role) -> Tensor:
@@ -124,8 +125,14 @@ def _orders(problem: Problem, plan: Plan) -> list[Plan]:
         plan.tensors[role].stride("C") == 1 and plan.tensors[role].size("C") > 1
         for role in problem.operand_roles
     )
-    divides = len(plan.a.offset.columns) > 1
-    if problem.direction is Direction.WRW and channels_last and divides and problem.batch % 32 == 0:
+    formulas = (plan.a.offset, *(bound.formula for bound in plan.a.bounds))
+    divides = any(term.divisor > 1 or term.modulus for f in formulas for term in f.columns)
+    if (
+        problem.direction is Direction.WRW
+        and channels_last
+        and divides
+        and problem.batch % _USUAL_BLOCK_K == 0
+    ):
         # A block of images at one pixel needs no division, and one bounds check.
         pixels = {name: radix for name, radix in plan.k.digits.items() if name != IMAGE}
         orders.insert(0, replace(plan, k=Index(pixels | {IMAGE: problem.batch})))

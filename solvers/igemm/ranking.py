@@ -21,6 +21,9 @@ _MOST_REGISTERS = 240
 _MOST_LOADS_PER_THREAD = 48
 """In one step. Compile time grows with them."""
 _MOST_WORKSPACE_BYTES = 1 << 30
+_STEP_CYCLES_PER_WARP = 10
+_REQUEST_BYTES = 16
+"""What asking the cache for one more row costs, as a number of bytes."""
 
 # block_m, block_n, warps
 _TENSOR_CORE_TILES = (
@@ -43,12 +46,18 @@ def least_block_k(problem: Problem) -> int:
 def shared_memory(problem: Problem, tiling: Tiling, card: Card) -> int:
     """Bytes for the operands' tiles. Narrow loads pass through registers, and need one buffer."""
     itemsize = problem.x_type.itemsize
-    buffers = tiling.stages if card.has_warp_groups else max(1, tiling.stages - 1)
+    # A warp group still reads one buffer while the next ones fill.
+    buffers = tiling.stages if _uses_warp_groups(problem, tiling, card) else tiling.stages - 1
     sides = zip((tiling.block_m, tiling.block_n), tiling.plan(problem).vector_lengths, strict=True)
     return sum(
-        side * tiling.block_k * itemsize * (buffers if _is_async(length, problem) else 1)
+        side * tiling.block_k * itemsize * (max(1, buffers) if _is_async(length, problem) else 1)
         for side, length in sides
     )
+
+
+def _uses_warp_groups(problem: Problem, tiling: Tiling, card: Card) -> bool:
+    is_large = tiling.block_m >= 64 and tiling.warps >= 4
+    return card.has_warp_groups and uses_tensor_cores(problem) and is_large
 
 
 def _is_async(vector_length: int, problem: Problem) -> bool:
@@ -74,7 +83,7 @@ def _products_per_cycle(problem: Problem, tiling: Tiling, card: Card) -> float:
         per_thread = tiling.block_m * tiling.block_n / (tiling.warps * card.warp_size)
         return 128 * per_thread / (per_thread + 16)
     peak = 8192 / problem.x_type.itemsize
-    if not card.has_warp_groups or tiling.block_m < 64:
+    if not _uses_warp_groups(problem, tiling, card):
         peak /= 2
     return peak * tiling.block_n / (tiling.block_n + 32)
 
@@ -82,13 +91,14 @@ def _products_per_cycle(problem: Problem, tiling: Tiling, card: Card) -> float:
 def _product_cycles(problem: Problem, tiling: Tiling, card: Card) -> float:
     plan = tiling.plan(problem)
     area = tiling.block_m * tiling.block_n
-    step_bytes = (tiling.block_m + tiling.block_n) * tiling.block_k * problem.x_type.itemsize
+    row_bytes = tiling.block_k * problem.x_type.itemsize
+    step_bytes = (tiling.block_m + tiling.block_n) * row_bytes
     demands = (
         area * tiling.block_k / _products_per_cycle(problem, tiling, card),
-        step_bytes / figures.CACHE_BYTES_PER_CYCLE,
+        step_bytes * (1 + _REQUEST_BYTES / row_bytes) / figures.CACHE_BYTES_PER_CYCLE,
         _loads(plan) / 12,
     )
-    busy = max(demands) + 0.25 * sum(demands)
+    busy = max(demands) + 0.25 * sum(demands) + _STEP_CYCLES_PER_WARP * tiling.warps
     is_pipelined = all(_is_async(length, problem) for length in plan.vector_lengths)
     in_flight = max(1, tiling.stages - 1) if is_pipelined else 1
     step_latency = max(figures.MEMORY_LATENCY_CYCLES / in_flight, busy + 120)

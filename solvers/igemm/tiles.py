@@ -80,7 +80,7 @@ def locate(
     first_column: tl.tensor,
     height: tl.constexpr,
     width: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """The offset of each element of a tile, and whether that element exists."""
     offsets = evaluate(tl.constexpr(access.offset), batch, first_row, first_column, height, width)
     exists = tl.full((height, width), True, tl.int1)

@@ -1,0 +1,75 @@
+"""The portable solvers compile for cards that are not at hand, and to the code that was meant."""
+
+import re
+
+import pytest
+
+from convtune.launches import MAIN_LAUNCH
+from convtune.problem import Direction
+from convtune.solvers.depthwise.solver import Depthwise, SmallGroups
+from convtune.solvers.igemm.solver import ImplicitGemm
+from convtune.target import OFFLINE_TARGETS
+from tests.support.interpreting import awkward_problems, layer
+
+compiler = pytest.importorskip("convtune.drivers.triton_compiler")
+
+IGEMM = ImplicitGemm()
+WIDE_ASYNC_COPY = r"cp\.async\.cg\.shared\.global .*0x10"
+
+
+def compile_default(solver, problem, arch):
+    """Compiles every launch of the default config, and returns the main one's assembly."""
+    target = OFFLINE_TARGETS[arch]
+    stages = {}
+    for launch in solver.kernel(problem, solver.default_config(problem, target), target).launches:
+        stages[launch.name] = []
+        binary = compiler.compile_launch(launch, target, keep=stages[launch.name].append)
+        assert binary.metadata["spills"] == 0
+        assert binary.metadata["shared"] <= target.shared_memory
+        assert not binary.metadata["warnings"]
+    (assembly,) = (stage for stage in stages[MAIN_LAUNCH] if stage.suffix in (".ptx", ".s"))
+    return assembly.content.decode()
+
+
+@pytest.mark.parametrize("direction", Direction)
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    ("solver", "groups", "instructions"),
+    [
+        (IGEMM, 1, {"sm_90": "wgmma", "gfx942": "v_mfma"}),
+        (Depthwise(), 128, {"sm_90": "fma.rn.f32", "gfx942": "fma"}),
+        (SmallGroups(), 16, {"sm_90": "mma", "gfx942": "v_mfma"}),
+    ],
+    ids=["igemm", "depthwise", "small_groups"],
+)
+def test_every_direction_compiles(solver, groups, instructions, arch, direction):
+    problem = layer(direction, 32, (128, 128), 28, 3, stride=2, groups=groups)
+    assert instructions[arch] in compile_default(solver, problem, arch)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        layer("bwd", 32, (192, 192), 28, 3, dtype="bf16"),
+        layer("fwd", 32, (64, 64), 56, 3, layout="NCHW"),
+        layer("wrw", 8, (64, 64), 56, 1, layout="NCHW"),
+        layer("fwd", 32, (128, 128), 28, 3, dtype="i8"),
+        layer("fwd", 8, (64, 64), 28, 3, dtype="fp32", math="tf32"),
+    ],
+    ids=str,
+)
+def test_the_implicit_gemm_loads_both_operands_by_wide_asynchronous_copies(problem):
+    ptx = compile_default(IGEMM, problem, "sm_90")
+    assert re.search(WIDE_ASYNC_COPY, ptx)
+    assert "ld.global" not in ptx
+
+
+def test_ieee_math_keeps_off_the_tensor_cores():
+    assert "mma" not in compile_default(
+        IGEMM, layer("fwd", 2, (16, 16), 8, 3, dtype="fp32"), "sm_90"
+    )
+
+
+def test_a_tensor_of_more_than_2_to_the_31_elements_compiles():
+    (problem,) = (problem for problem in awkward_problems() if problem.x.numel > 2**31)
+    assert "mma" in compile_default(IGEMM, problem, "sm_90")
