@@ -36,9 +36,7 @@ def driver(
     from convtune.cli.progress import Announcer
 
     command = read_driver_command(arguments, Notes(settings).note)
-    cases = [
-        replace(each, solver=command.solution, search=command.search) for each in command.cases
-    ]
+    cases = [replace(each, solver=command.solution) for each in command.cases]
     with Session(settings, Announcer()) as session:
         print("MIOpenDriver", *arguments, flush=True)
         result = session.run(cases)

@@ -29,6 +29,7 @@ class Extras:
     seed: int | None = None
     arch: str | None = None
     num_cu: int | None = None
+    search: bool = False
 
     @classmethod
     def read(cls, flags: Flags) -> "Extras":
@@ -42,6 +43,7 @@ class Extras:
             seed=seed if "seed" in flags else None,
             arch=flags.text("arch"),
             num_cu=flags.integer("num_cu") if "num_cu" in flags else None,
+            search=flags.integer("search") == 1,
         )
 
 
@@ -79,7 +81,8 @@ class Draft:
             for direction in self._directions(types, defaults):
                 problem = self._problem(direction, types, layout, defaults)
                 kernel = extras.solver, extras.perf_config
-                yield Case(problem, *kernel, extras.seed, extras.arch, extras.num_cu)
+                origin = extras.arch, extras.num_cu
+                yield Case(problem, *kernel, extras.seed, *origin, extras.search)
 
     def assumptions(self, defaults: Defaults) -> list[str]:
         """What neither the line nor a flag says."""

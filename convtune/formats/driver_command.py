@@ -22,7 +22,6 @@ class DriverCommand:
     """Each case's direction as the command names it: a transposed `fwd` is a `bwd` problem."""
     verify: bool
     time: bool
-    search: bool
     iterations: int
     solution: str | None
     """The solver that `-S` names."""
@@ -54,7 +53,6 @@ def read_driver_command(
         directions=tuple(draft.equivalent(case.problem.direction) for case in cases),
         verify=flags.integer("verify", 1) == 1,
         time=flags.integer("time") == 1,
-        search=flags.integer("search") == 1,
         iterations=iterations,
         solution=_read_solution(flags, note),
     )

@@ -31,6 +31,7 @@ class Bench:
         self._workers: list[Worker[Station]] = []
         self._worker_count = 2 if device.kind is DeviceKind.GPU else 1
         self._prepared: tuple[Problem, int] | None = None
+        self._is_spoiled = False
         self._pool: CompilePool | None = None
         try:
             self.target, self.device_count = self._call_or_give_up("start", Station.describe)
@@ -82,7 +83,7 @@ class Bench:
 
     def restart(self) -> None:
         """The next call finds a process that has run no kernel."""
-        self._prepared = None
+        self._prepared, self._is_spoiled = None, False
         with self._lock:
             used, self._workers = self._workers[:1], self._workers[1:]
         for worker in used:
@@ -126,6 +127,8 @@ class Bench:
             return self._workers[0]
 
     def _prepare(self, problem: Problem, seed: int) -> None:
+        if self._is_spoiled:
+            self.restart()
         if self._prepared != (problem, seed):
             self._prepared = None
             self._call_or_give_up("make the data", Station.prepare, problem, seed)
@@ -161,5 +164,6 @@ class Bench:
                 return Outcome(Status.TIMEOUT, detail=f"{activity} took over {timeout:g} s{death}")
             return Outcome(Status.CRASH, detail=str(death))
         if isinstance(answer, Outcome) and answer.spoils_worker:
-            self.restart()
+            # Replaced only before the next config, so that a capture can still save its buffers.
+            self._is_spoiled = True
         return answer

@@ -170,7 +170,7 @@ def test_long_flags_alone_are_rocmlirs_in_a_string_and_miopendrivers_in_a_file(r
 def test_driver_command_says_how_to_run():
     command = read_driver_command(f"{DRIVER} -V 0 -s 1 -i 4 -S igemm".split(), pytest.fail)
     assert command.cases == (Case(PROBLEM),)
-    assert (command.verify, command.time, command.search) == (False, True, True)
+    assert (command.verify, command.time, command.cases[0].search) == (False, True, True)
     assert (command.iterations, command.solution) == (4, "igemm")
 
 
@@ -178,7 +178,7 @@ def test_driver_command_defaults_and_ignored_flags(notes):
     command = read_driver_command(
         f"./MIOpenDriver conv {SMALL} -S 85 -d x.bin".split(), notes.append
     )
-    assert (command.verify, command.time, command.search) == (True, False, False)
+    assert (command.verify, command.time, command.cases[0].search) == (True, False, False)
     assert (command.iterations, command.solution) == (10, None)
     assert [note.split()[0] for note in notes] == ["assumed", "ignored", "ignored"]
 
