@@ -85,7 +85,7 @@ def _band_heights(plan: Plan) -> Iterable[int]:
 
 def _stage_counts(plan: Plan, card: Card) -> Iterable[int]:
     if plan.is_weights and plan.rolling:
-        return (1, 2) if plan.uses_dot else (2,)
+        return (1, 2)
     if not plan.rolling and not plan.uses_dot:
         return (2,) if plan.is_weights else (1,)
     if card.is_amd or not estimates.can_pipeline(plan, card):

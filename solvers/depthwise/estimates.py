@@ -13,7 +13,7 @@ _INSTRUCTIONS_PER_CYCLE = 3.4
 _PRODUCTS_PER_MMA = 2048
 
 
-def _per_thread(plan: Plan, card: Card) -> float:
+def elements_per_thread(plan: Plan, card: Card) -> float:
     """The elements of one tile that a thread holds."""
     return max(1, plan.block_p * plan.block_c / (plan.warps * card.warp_size))
 
@@ -23,7 +23,7 @@ def _loaded_tiles(plan: Plan) -> int:
 
 
 def registers(plan: Plan, card: Card) -> int:
-    elements = _per_thread(plan, card)
+    elements = elements_per_thread(plan, card)
     words = max(1, elements * plan.problem.x_type.itemsize / 4)
     waiting = _loaded_tiles(plan) * words if plan.prefetches else 0
     if not plan.uses_dot:
@@ -51,7 +51,7 @@ def shared_memory(plan: Plan, card: Card) -> int:
 
 def can_pipeline(plan: Plan, card: Card) -> bool:
     """Whether a thread's loads are wide enough to be copied asynchronously."""
-    nbytes = _per_thread(plan, card) * plan.problem.x_type.itemsize
+    nbytes = elements_per_thread(plan, card) * plan.problem.x_type.itemsize
     return has_adjacent_channels(plan, plan.source) and nbytes >= figures.NARROWEST_ASYNC_COPY
 
 
@@ -72,7 +72,7 @@ def _run_bytes(plan: Plan) -> float:
 
 def _step_instructions(plan: Plan, card: Card) -> float:
     """Those of one warp."""
-    elements = _per_thread(plan, card)
+    elements = elements_per_thread(plan, card)
     moved = plan.loads_per_step + plan.step.targets * plan.columns.targets
     moved += 0 if plan.rolling or plan.is_weights else plan.held_taps
     window = plan.live_targets * elements if plan.is_weights and plan.rolling else 0
@@ -86,7 +86,7 @@ def _step_instructions(plan: Plan, card: Card) -> float:
 
 def _filter_instructions(plan: Plan, card: Card) -> float:
     """Those of one warp to fetch the filter, or to sum and store its gradient."""
-    elements = _per_thread(plan, card)
+    elements = elements_per_thread(plan, card)
     if plan.uses_dot:
         return plan.held_taps * 20
     if plan.is_weights:

@@ -137,10 +137,10 @@ def filter_gradient(
     y_above = as_operands(y_above, products)
     for step in tl.range(walk.steps, num_stages=walk.pipeline_stages):
         if walk.prefetch:
-            x_pixels = as_operands(upcoming_x, products)
             y_pixels = as_operands(upcoming_y, products)
-            upcoming_x = load_patch(x_reader, source, step + 1)
+            x_pixels = as_operands(upcoming_x, products)
             upcoming_y = load_patch(y_reader, target, step + 1)
+            upcoming_x = load_patch(x_reader, source, step + 1)
         else:
             x_pixels = as_operands(load_patch(x_reader, source, step), products)
             y_pixels = as_operands(load_patch(y_reader, target, step), products)

@@ -18,7 +18,7 @@ _WIDEST_SMALL_GROUP = 32
 _LARGEST_MULTIPLIER = 32
 _LONGEST_STRIDE = 16
 _MOST_UNROLLED = 4096
-"""Products and totals in one step. Beyond it, compiling takes minutes."""
+"""A thread's products, or totals, in one step. Beyond it, compiling takes minutes."""
 
 
 def _powers_of_2(least: int, most: int) -> tuple[int, ...]:
@@ -64,8 +64,9 @@ class _StripSolver(Solver):
         plan, card = self._plan(problem, config), Card.of(target)
         if plan.rolling and (reason := candidates.why_cannot_roll(problem, self.uses_dot)):
             return reason
-        if max(plan.products_per_step, plan.live_targets) > _MOST_UNROLLED:
-            return "one step unrolls into too much code: shorten strip, or set rolling=0"
+        tiles = max(plan.products_per_step, plan.live_targets)
+        if tiles * estimates.elements_per_thread(plan, card) > _MOST_UNROLLED:
+            return "a step unrolls into too much code: shrink the tile or strip, or set rolling=0"
         if (needed := estimates.shared_memory(plan, card)) > card.shared_memory:
             return f"it needs {needed} bytes of shared memory, and there are {card.shared_memory}"
         if plan.programs > MOST_PROGRAMS:

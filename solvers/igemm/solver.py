@@ -12,11 +12,14 @@ from convtune.solvers.base import Solver
 from convtune.solvers.igemm import ranking
 from convtune.solvers.igemm.tiling import Tiling
 from convtune.solvers.shared import package_files
-from convtune.solvers.shared.card import MOST_PROGRAMS, Card
+from convtune.solvers.shared.card import MOST_PROGRAMS, Card, uses_tensor_cores
 from convtune.target import Target
 
 # Below about this much work, launch latency decides, and a light kernel may beat a specialised one.
 _SMALL_PROBLEM_FLOPS = 2_000_000_000
+# For one thread. Beyond these it spills nearly everything, and compiling takes minutes.
+_MOST_TOTALS = 256
+_MOST_UNROLLED = 8192
 
 
 class ImplicitGemm(Solver):
@@ -48,6 +51,10 @@ class ImplicitGemm(Solver):
         tiling, card = Tiling.of(config), Card.of(target)
         if tiling.block_k < (least := ranking.least_block_k(problem)):
             return f"{problem.x_type} needs a block_k of at least {least}"
+        totals = tiling.block_m * tiling.block_n // (tiling.warps * card.warp_size)
+        unrolled = 0 if uses_tensor_cores(problem) else totals * tiling.block_k
+        if totals > _MOST_TOTALS or unrolled > _MOST_UNROLLED:
+            return f"the tile is far too large for warps={tiling.warps}"
         if (needed := ranking.shared_memory(problem, tiling, card)) > card.shared_memory:
             return f"it needs {needed} bytes of shared memory, and there are {card.shared_memory}"
         if (tiles := tiling.plan(problem).tiles) > MOST_PROGRAMS:

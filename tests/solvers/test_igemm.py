@@ -32,6 +32,7 @@ tiles = st.fixed_dictionaries(
         "block_m": st.sampled_from([128, 256]),
         "block_n": st.sampled_from([16, 64]),
         "block_k": st.sampled_from([32, 64]),
+        "warps": st.just(8),
         "stages": st.just(2),
         "split_k": st.integers(1, 3),
         "pack_a": st.integers(0, 1),
@@ -102,7 +103,8 @@ def test_the_default_splits_only_where_tiles_are_few():
     ("dtype", "fields", "reason"),
     [
         ("i8", {"block_k": 16}, "at least 32"),
-        ("fp16", {"block_m": 256, "block_k": 256, "stages": 8}, "shared memory"),
+        ("fp16", {"block_m": 256, "block_n": 64, "block_k": 256, "stages": 8}, "shared memory"),
+        ("fp16", {"block_m": 256, "block_n": 256, "warps": 1}, "too large for warps=1"),
     ],
 )
 def test_unbuildable_configs_are_rejected_with_the_reason(dtype, fields, reason):
