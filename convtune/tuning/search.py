@@ -182,9 +182,8 @@ class Search:
             candidate = self._candidate(leader)
             trial = self._referee.judge(candidate, Phase.SOAK, leader)
             if trial.status is Status.PASS:
-                winner = Winner(
-                    StoredTrial(self._place, candidate.solver.source, trial), self._rivals()
-                )
+                stored = StoredTrial(self._place, candidate.solver.source, trial)
+                winner = Winner(stored, self._rivals(), self._default.solver.name)
                 self._context.database.save_winner(winner, replaces=self._beaten_solvers())
                 return trial
         return None
