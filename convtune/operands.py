@@ -1,91 +1,176 @@
 """Checks a caller's arrays, and presents them as the flat buffers that a kernel takes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from convtune.drivers.base import Buffers, Driver
 from convtune.errors import InputError
 from convtune.launches import Workspace
-from convtune.problem import ROLES, Problem, Role, View
+from convtune.problem import ROLES, DType, Problem, Role, View
 from convtune.validation.arrays import Array, arrays_for
+
+
+class _Expected(NamedTuple):
+    view: View
+    dtype: Any
+    """The array library's own."""
+    numel: int
+    nbytes: int
+
+
+class _Library(ABC):
+    """What differs between NumPy's arrays and torch's."""
+
+    alignment: int
+
+    @abstractmethod
+    def require(self, role: Role, array: Any, is_result: bool) -> None:
+        """Raises InputError unless it is an array of this library, in the right place."""
+
+    @abstractmethod
+    def address_if_laid_out(self, array: Array, view: View) -> int | None: ...
+
+    @abstractmethod
+    def flat(self, array: Array, count: int) -> Array:
+        """The memory of an array that is laid out."""
+
+    @abstractmethod
+    def empty(self, count: int, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def copy(self, target: Array, source: Array) -> None: ...
+
+
+class _NumPy(_Library):
+    alignment = 64
+
+    def require(self, role: Role, array: Any, is_result: bool) -> None:
+        if not isinstance(array, np.ndarray):
+            raise InputError(f"{role} must be a NumPy array, not a {type(array).__name__}")
+        if is_result and not array.flags.writeable:
+            raise InputError(f"{role} is the result, so it must be writable")
+
+    def address_if_laid_out(self, array: Array, view: View) -> int | None:
+        strides = tuple([stride / array.itemsize for stride in array.strides])
+        # A kernel that wrote to read-only memory by mistake would end the process.
+        is_usable = array.flags.writeable and _is_laid_out(strides, view)
+        return int(array.ctypes.data) if is_usable else None
+
+    def flat(self, array: Array, count: int) -> Array:
+        return np.asarray(array).ravel(order="K")
+
+    def empty(self, count: int, dtype: DType) -> Array:
+        return arrays_for(None).empty(count, dtype)
+
+    def copy(self, target: Array, source: Array) -> None:
+        np.copyto(target, source)
+
+
+class _Torch(_Library):
+    alignment = 16
+
+    def __init__(self, device: str) -> None:
+        self._arrays = arrays_for(device)
+        self._torch = self._arrays.xp
+        self._device = self._torch.device(device)
+
+    def require(self, role: Role, array: Any, is_result: bool) -> None:
+        if not isinstance(array, self._torch.Tensor):
+            kind = type(array).__name__
+            raise InputError(f"{role} must be a torch tensor on {self._device}, not a {kind}")
+        if array.device != self._device:
+            raise InputError(f"{role} must be on {self._device}, not {array.device}")
+
+    def address_if_laid_out(self, array: Array, view: View) -> int | None:
+        return array.data_ptr() if _is_laid_out(array.stride(), view) else None
+
+    def flat(self, array: Array, count: int) -> Array:
+        return array.detach().as_strided((count,), (1,))
+
+    def empty(self, count: int, dtype: DType) -> Array:
+        # torch aligns every allocation well enough.
+        return self._torch.empty(count, dtype=self._arrays.dtype(dtype), device=self._device)
+
+    def copy(self, target: Array, source: Array) -> None:
+        target.detach().copy_(source.detach())
 
 
 class Operands:
     def __init__(self, problem: Problem, driver: Driver) -> None:
         self._problem = problem
+        self._result = problem.result_role
         self._arrays = arrays_for(driver.torch_device)
-        self._is_torch = driver.torch_device is not None
-        self._alignment = 16 if self._is_torch else 64
-        self._views = {role: _view(problem, role) for role in ROLES}
-        self._dtypes = {role: self._arrays.dtype(problem.tensor(role).dtype) for role in ROLES}
+        self._library = _Torch(driver.torch_device) if driver.torch_device else _NumPy()
+        self._expected = {role: self._expect(role) for role in ROLES}
 
-    def flatten(self, given: Mapping[str, Any]) -> tuple[Buffers, Callable[[], None]]:
-        """The buffers, and a function to call afterwards, in case the result's was a copy."""
-        result = self._problem.result_role
-        arrays = {role: self._checked(role, given[role]) for role in ROLES}
-        buffers = {}
-        is_copied = {role: not self._is_usable(role, arrays[role]) for role in ROLES}
-        # A kernel reads its inputs after it has begun to write.
-        is_copied[result] |= any(
-            self._overlap(arrays[result], arrays[r]) for r in ROLES if r != result
-        )
-        for role, array in arrays.items():
-            tensor = self._problem.tensor(role)
-            if is_copied[role]:
-                buffers[role] = self._arrays.empty(tensor.numel, tensor.dtype)
-                if role != result:
-                    self._arrays.view(buffers[role], self._views[role])[...] = array
+    def misfits(self, arrays: Mapping[str, Any]) -> list[Role]:
+        """The arrays that a kernel cannot use where they lie. Raises InputError for wrong ones."""
+        library, result = self._library, self._result
+        misfits: list[Role] = []
+        spans = {}
+        for role, (view, dtype, _, nbytes) in self._expected.items():
+            array = arrays[role]
+            library.require(role, array, role == result)
+            if array.dtype != dtype:
+                raise InputError(f"{role} must have type {dtype}, not {array.dtype}")
+            if array.shape != view.shape:
+                raise InputError(f"{role} must have shape {view.shape}, not {tuple(array.shape)}")
+            address = library.address_if_laid_out(array, view)
+            if address is None or address % library.alignment:
+                misfits.append(role)
             else:
-                buffers[role] = self._flat(array, tensor.numel)
+                spans[role] = (address, address + nbytes)
+        if result in spans:
+            start, end = spans.pop(result)
+            # A kernel reads its inputs after it has begun to write.
+            for other_start, other_end in spans.values():
+                if other_start < end and start < other_end:
+                    return [*misfits, result]
+        return misfits
+
+    def flatten(self, arrays: Mapping[str, Any]) -> tuple[Buffers, Callable[[], None]]:
+        """The buffers, and a function to call afterwards, in case the result's was a copy."""
+        misfits = self.misfits(arrays)
+        buffers: dict[str, Array] = {}
+        for role, expected in self._expected.items():
+            if role not in misfits:
+                buffers[role] = self._library.flat(arrays[role], expected.numel)
+                continue
+            buffers[role] = self._library.empty(expected.numel, self._problem.tensor(role).dtype)
+            if role != self._result:
+                self._library.copy(self._viewed(buffers, role), arrays[role])
 
         def write_back() -> None:
-            if is_copied[result]:
-                arrays[result][...] = self._arrays.view(buffers[result], self._views[result])
+            if self._result in misfits:
+                self._library.copy(arrays[self._result], self._viewed(buffers, self._result))
 
-        return dict(buffers.items()), write_back
+        return buffers, write_back
 
     def on_torch_axes(self, buffers: Buffers) -> list[Array]:
-        return [self._arrays.view(buffers[role], self._views[role]) for role in ROLES]
+        return [self._viewed(buffers, role) for role in ROLES]
 
     def allocate(self, workspaces: Mapping[str, Workspace]) -> Buffers:
         """New for each call, so that streams, threads and graphs never share one."""
-        return {name: self._arrays.empty(w.count, w.dtype) for name, w in workspaces.items()}
+        return {name: self._library.empty(w.count, w.dtype) for name, w in workspaces.items()}
 
-    def _checked(self, role: Role, array: Any) -> Array:
-        xp, device = self._arrays.xp, self._arrays.torch_device
-        if not isinstance(array, xp.Tensor if self._is_torch else xp.ndarray):
-            kind = f"a torch tensor on {device}" if self._is_torch else "a NumPy array"
-            raise InputError(f"{role} must be {kind}, not a {type(array).__name__}")
-        if self._is_torch and str(array.device) != device:
-            raise InputError(f"{role} must be on {device}, not {array.device}")
-        if array.dtype != self._dtypes[role]:
-            raise InputError(f"{role} must have type {self._dtypes[role]}, not {array.dtype}")
-        if tuple(array.shape) != self._views[role].shape:
-            shape = self._views[role].shape
-            raise InputError(f"{role} must have shape {shape}, not {tuple(array.shape)}")
-        if not self._is_torch and role == self._problem.result_role and not array.flags.writeable:
-            raise InputError(f"{role} is the result, so it must be writable")
-        return array.detach() if self._is_torch else array
+    def _viewed(self, buffers: Buffers, role: Role) -> Array:
+        return self._arrays.view(buffers[role], self._expected[role].view)
 
-    def _is_usable(self, role: Role, array: Array) -> bool:
-        view = self._views[role]
-        strides = array.stride() if self._is_torch else [s / array.itemsize for s in array.strides]
-        axes = zip(view.shape, view.strides, strides, strict=True)
-        is_laid_out = all(size == 1 or wanted == found for size, wanted, found in axes)
-        is_writable = self._is_torch or array.flags.writeable
-        return is_laid_out and is_writable and self._address(array) % self._alignment == 0
+    def _expect(self, role: Role) -> _Expected:
+        tensor = self._problem.tensor(role)
+        dtype = self._arrays.dtype(tensor.dtype)
+        return _Expected(_view(self._problem, role), dtype, tensor.numel, tensor.nbytes)
 
-    def _address(self, array: Array) -> int:
-        return int(array.data_ptr() if self._is_torch else array.ctypes.data)
 
-    def _overlap(self, first: Array, second: Array) -> bool:
-        if not self._is_torch:
-            return bool(self._arrays.xp.may_share_memory(first, second))
-        distance = self._address(second) - self._address(first)
-        return bool(-second.nbytes < distance < first.nbytes)
-
-    def _flat(self, array: Array, count: int) -> Array:
-        return array.as_strided((count,), (1,)) if self._is_torch else array.ravel(order="K")
+def _is_laid_out(strides: tuple[float, ...], view: View) -> bool:
+    """The stride of an axis of size 1 means nothing."""
+    return strides == view.strides or all(
+        size == 1 or wanted == found
+        for size, wanted, found in zip(view.shape, view.strides, strides, strict=True)
+    )
 
 
 def _view(problem: Problem, role: Role) -> View:

@@ -1,5 +1,6 @@
 """`convtune convert` and `convtune solvers`: the commands that launch nothing."""
 
+import importlib.util
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,8 +11,8 @@ import typer
 from convtune.case import Case
 from convtune.cli.flags import PROBLEMS, Json, with_flags
 from convtune.cli.output import json_output
-from convtune.errors import InputError
-from convtune.formats import Form, is_positional, write_case, write_config
+from convtune.errors import InputError, UnavailableError
+from convtune.formats import Defaults, Form, is_positional, write_case, write_config
 from convtune.messages import Notes
 from convtune.settings import Settings
 from convtune.solvers.base import Solver, describe_values
@@ -22,11 +23,23 @@ from convtune.tuning.session import Session
 
 @with_flags(*PROBLEMS)
 def convert(
-    cases: Sequence[Case],
     settings: Settings,
+    cases: Sequence[Case] = (),
     to: Annotated[Form, typer.Option(help="The form to print.")] = Form.CONV_CONFIG,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="torchvision:NAME",
+            help="A model whose convolutions to list. No weights are downloaded. Repeatable.",
+        ),
+    ] = None,
 ) -> None:
     """Print the problems of the input, one a line, without duplicates."""
+    if not cases and not model:
+        raise InputError(
+            "no problem was given: pass --conv-config STRING, --workload FILE or --model NAME"
+        )
+    cases = [*cases, *(case for name in model or [] for case in _model_cases(name, settings))]
     notes = Notes(settings)
     lines: dict[str, None] = {}
     for case in cases:
@@ -54,6 +67,20 @@ def solvers(settings: Settings, cases: Sequence[Case] = (), json: Json = False) 
         print_json({"solvers": listed, "problems": problems})
         if not json:
             print("\n\n".join(map(_problem_text, problems) if cases else map(_solver_text, listed)))
+
+
+def _model_cases(name: str, settings: Settings) -> list[Case]:
+    source, _, model = name.partition(":")
+    if source != "torchvision" or not model:
+        raise InputError(f"--model must be like torchvision:resnet50, not {name!r}")
+    defaults = Defaults.from_flags(
+        settings.dtype, settings.layout, settings.direction, settings.batchsize, settings.math
+    )
+    if not all(map(importlib.util.find_spec, ("torch", "torchvision"))):
+        raise UnavailableError("--model needs torch and torchvision: pip install torchvision")
+    from convtune.torch.zoo import torchvision_cases
+
+    return torchvision_cases(model, defaults, Notes(settings).note)
 
 
 def _describe(solver: Solver) -> dict[str, Any]:

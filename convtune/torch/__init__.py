@@ -1,0 +1,27 @@
+"""Tuned convolutions for PyTorch. docs/pytorch.md is the manual."""
+
+from convtune.torch.functional import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    disabled,
+)
+from convtune.torch.models import Choice, choices, optimize
+from convtune.torch.plans import refresh
+
+__all__ = [
+    "Choice",
+    "choices",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "disabled",
+    "optimize",
+    "refresh",
+]

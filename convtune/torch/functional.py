@@ -1,0 +1,158 @@
+"""torch.nn.functional's convolutions, with our kernels where they have been tuned."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from convtune.torch import operators, plans
+from convtune.torch.geometry import Geometry, compute_dtype, read_geometry
+
+Sizes = int | Sequence[int]
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_TRACERS_TYPES = (FakeTensor, FunctionalTensor)
+_read_geometry_once = functools.lru_cache(maxsize=1024, typed=True)(read_geometry)
+_switched_off: list[None] = []
+
+
+@contextmanager
+def disabled() -> Iterator[None]:
+    """Leaves every eager call that begins meanwhile, on any thread, to torch."""
+    _switched_off.append(None)
+    try:
+        yield
+    finally:
+        _switched_off.pop()
+
+
+def _plain(rank: int, theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def convolve(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        output = _ours(input, weight, bias, (rank, False, stride, padding, dilation, 0, groups))
+        if output is None:
+            return theirs(input, weight, bias, stride, padding, dilation, groups)
+        return output
+
+    return _named_as(theirs, convolve)
+
+
+def _transposed(rank: int, theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def convolve(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+    ) -> Tensor:
+        options = (rank, True, stride, padding, dilation, output_padding, groups)
+        output = _ours(input, weight, bias, options)
+        if output is None:
+            return theirs(input, weight, bias, stride, padding, output_padding, groups, dilation)
+        return output
+
+    return _named_as(theirs, convolve)
+
+
+def _named_as(theirs: Callable[..., Tensor], ours: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    ours.__name__ = ours.__qualname__ = theirs.__name__
+    # torch.compile counts recompilations for each code object.
+    ours.__code__ = ours.__code__.replace(co_name=theirs.__name__)
+    ours.__module__ = "convtune.torch"
+    ours.__doc__ = f"`torch.nn.functional.{theirs.__name__}`, with our kernels where they won."
+    return ours
+
+
+conv1d = _plain(1, torch.conv1d)
+conv2d = _plain(2, torch.conv2d)
+conv3d = _plain(3, torch.conv3d)
+conv_transpose1d = _transposed(1, torch.conv_transpose1d)
+conv_transpose2d = _transposed(2, torch.conv_transpose2d)
+conv_transpose3d = _transposed(3, torch.conv_transpose3d)
+
+REPLACEMENTS = {
+    torch.conv1d: conv1d,
+    torch.conv2d: conv2d,
+    torch.conv3d: conv3d,
+    torch.conv_transpose1d: conv_transpose1d,
+    torch.conv_transpose2d: conv_transpose2d,
+    torch.conv_transpose3d: conv_transpose3d,
+}
+
+
+def _ours(input: Any, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tensor | None:
+    """The output, or None to leave the whole call, errors included, to torch."""
+    is_compiling = torch.compiler.is_compiling()
+    if not is_compiling and (_switched_off or torch._C._is_tracing()):
+        return None
+    if torch._C._functorch.get_dynamic_layer_stack_depth() or forward_ad._current_level >= 0:
+        return None
+    is_traced = is_compiling or operators.is_observed()
+    if not (_is_plain(input) and _is_plain(weight) and (bias is None or _is_plain(bias))):
+        return None
+    geometry = read_geometry(*options) if is_traced else _eager_geometry(options)
+    dtype = compute_dtype(input, weight, bias)
+    if geometry is None or dtype is None:
+        return None
+    run = _as_operator if is_traced else _eagerly
+    if input.dim() != len(geometry.stride) + 1:
+        return run(input, weight, bias, geometry, dtype)
+    output = run(input.unsqueeze(0), weight, bias, geometry, dtype)
+    return None if output is None else output.squeeze(0)
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Subclasses, such as DTensor, know torch's convolution and not ours."""
+    if type(tensor) not in _PLAIN_TYPES and not isinstance(tensor, _TRACERS_TYPES):
+        return False
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _eager_geometry(options: tuple[Any, ...]) -> Geometry | None:
+    try:
+        return _read_geometry_once(*options)
+    except TypeError:  # A list cannot be a key.
+        return read_geometry(*options)
+
+
+def _as_operator(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, dtype: Any
+) -> Tensor | None:
+    if not input.dim() == weight.dim() == len(geometry.stride) + 2:
+        return None
+    return operators.convolution(*_cast(input, weight, bias, dtype), *geometry)
+
+
+def _eagerly(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, dtype: Any
+) -> Tensor | None:
+    plan = plans.plan_for(input, weight, geometry, dtype)
+    if plan is None or not plans.is_right_bias(bias, weight, geometry):
+        return None
+    return operators.ConvtuneConvolution.apply(*_cast(input, weight, bias, dtype), plan)
+
+
+def _cast(
+    input: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    return (
+        input if input.dtype == dtype else input.to(dtype),
+        weight if weight.dtype == dtype else weight.to(dtype),
+        bias if bias is None or bias.dtype == dtype else bias.to(dtype),
+    )

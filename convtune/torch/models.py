@@ -1,0 +1,131 @@
+"""`optimize`, which tunes a model's convolutions, and `choices`, which says what each got."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, Unpack
+
+import torch
+
+from convtune.api import Options, resolve_options
+from convtune.case import Case
+from convtune.drivers.devices import Device
+from convtune.errors import InputError
+from convtune.formats import Defaults, read_case, write_case
+from convtune.messages import Notes
+from convtune.problem import Direction, Problem
+from convtune.settings import Settings
+from convtune.solvers.base import Solver
+from convtune.torch.discovery import Use, find_convolutions
+from convtune.torch.plans import selector
+from convtune.torch.routing import is_stock_layer, route
+from convtune.torch.selection import Store, device_of
+from convtune.tuning.session import Session
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_USES = "_convtune_uses"
+"""A model's attribute: (layer, conv-config, device) strings, which any release can unpickle."""
+_SET_BY_THE_MODEL = ("dtype", "layout", "batchsize", "math", "threads", "shard")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The kernel of one direction of one layer."""
+
+    layer: str
+    problem: Problem
+    solver: str | None
+    """None where torch's kernel runs, as is `conv_config`."""
+    conv_config: str | None
+    time_us: float | None
+    """The time of our best kernel, used or not."""
+    baseline_us: float | None
+    reason: str
+    """Why torch's kernel runs."""
+
+    def __str__(self) -> str:
+        kernel = self.solver or f"torch, since {self.reason}"
+        line = f"{self.layer or '(model)'}: {self.problem}: {kernel}"
+        if self.time_us and self.baseline_us:
+            line += f" (ours {self.time_us:.1f} us, torch's {self.baseline_us:.1f} us)"
+        return line
+
+
+def optimize(model: Model, example_inputs: Any, **options: Unpack[Options]) -> Model:
+    """Tunes the model's convolutions, and makes it use our kernels where they beat torch's.
+
+    `example_inputs` is one input, a tuple or list of them, or a dict of keyword arguments. Call
+    it under the autocast and gradient mode that the model will run in. The options are those of
+    `convtune.tune`. The model is changed in place, and returned.
+    """
+    if fixed := [name for name in _SET_BY_THE_MODEL if name in options]:
+        raise InputError(
+            f"optimize takes no {fixed[0]}: it follows the model, its inputs and torch"
+        )
+    settings, given = resolve_options(options)
+    directions = Defaults.from_flags(direction=settings.direction).directions or tuple(Direction)
+    found = find_convolutions(model, example_inputs)
+    uses = [use for use in found if use.problem.direction in directions]
+    if not uses:
+        Notes(settings).warn("the model ran no convolution in fp32, fp16 or bf16")
+    for device in dict.fromkeys(device_of(use.device) for use in uses):
+        if options.get("device", "auto") not in ("auto", device.kind, str(device)):
+            raise InputError(f"device is {settings.device}, but the model runs on the {device}")
+        problems = dict.fromkeys(use.problem for use in uses if device_of(use.device) == device)
+        _tune_and_adopt(list(problems), device, settings, given)
+    _route(model, uses)
+    return model
+
+
+def choices(model: torch.nn.Module) -> list[Choice]:
+    """The kernel that each direction of each convolution found by `optimize` now gets."""
+    if not hasattr(model, _USES):
+        raise InputError("the model has not been through convtune.torch.optimize")
+    return [
+        _choice(layer, read_case(text).problem, torch.device(device))
+        for layer, text, device in getattr(model, _USES)
+    ]
+
+
+def _tune_and_adopt(
+    problems: Sequence[Problem], device: Device, settings: Settings, given: Sequence[Solver]
+) -> None:
+    settings = replace(
+        settings, device=str(device), threads=device.threads, baseline=True, shard=None
+    )
+    store = Store(settings, Notes(settings), given)
+    try:
+        reasons = {}
+        if cases := [Case(each) for each in problems if not store.is_settled(each, device)]:
+            with Session(settings, given=given) as session:
+                reasons = {each.problem: each.reason for each in session.tune(cases).problems}
+        for problem in problems:
+            winner = store.winner(problem, [device])
+            selector.adopt(problem, device, winner, reasons.get(problem, ""))
+    finally:
+        store.close()
+
+
+def _route(model: torch.nn.Module, uses: Sequence[Use]) -> None:
+    for use in uses:
+        module = model.get_submodule(use.layer)
+        # Watching a module for functional calls slows all else in it, so it has to gain something.
+        if is_stock_layer(module) or _choice(use.layer, use.problem, use.device).solver:
+            route(module)
+    texts = [(use.layer, write_case(Case(use.problem)), str(use.device)) for use in uses]
+    setattr(model, _USES, tuple(dict.fromkeys([*getattr(model, _USES, ()), *texts])))
+
+
+def _choice(layer: str, problem: Problem, device: torch.device) -> Choice:
+    selection = selector.selection(problem, device_of(device))
+    selector.load_if_compiled(selection)
+    ours, winner = selection.convolution, selection.winner
+    return Choice(
+        layer,
+        problem,
+        solver=ours.solver if ours else None,
+        conv_config=ours.conv_config if ours else None,
+        time_us=winner.time_us if winner else None,
+        baseline_us=winner.baseline_us if winner else None,
+        reason=selection.why_torch,
+    )

@@ -1,0 +1,104 @@
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import convtune
+import convtune.torch as ours
+from convtune.formats import read_case
+from convtune.results.connection import DatabaseFile
+from convtune.settings import Settings
+from convtune.solvers.registry import Registry
+from tests.support.command import environment
+from tests.support.numpy_kernels import store_winner
+from tests.support.tensors import assert_same, integers
+
+TEXT = "conv -n 2 -c 4 -H 6 -W 6 -k 8 -y 3 -x 3 -F 1 -I NCHW -f NCHW -O NCHW"
+PROBLEM = read_case(TEXT).problem
+
+
+@pytest.fixture
+def convolve():
+    """Calls conv2d on PROBLEM, checks it, and gives the names of our kernels that ran."""
+    input, weight = integers(2, 4, 6, 6), integers(8, 4, 3, 3)
+
+    def call():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            output = ours.conv2d(input, weight)
+        assert_same(output, F.conv2d(input, weight))
+        return [event.name for event in profile.events() if event.name.startswith("convtune::")]
+
+    return call
+
+
+@pytest.mark.parametrize(("baseline_us", "is_ours"), [(None, True), (11, True), (10, False)])
+def test_a_winner_is_used_unless_torch_measured_as_fast(baseline_us, is_ours, convolve):
+    store_winner(PROBLEM, baseline_us=baseline_us)
+    assert convolve() == ["convtune::fwd counting"] * is_ours
+
+
+def test_a_stale_winner_is_not_used(convolve, capsys):
+    store_winner(PROBLEM, source="older")
+    assert convolve() == convolve() == []
+    assert capsys.readouterr().err.count("is stale") == 1
+
+
+def test_the_winner_for_torchs_number_of_threads_comes_first(convolve):
+    store_winner(PROBLEM, threads=1)
+    store_winner(PROBLEM, threads=3, baseline_us=5)
+    before = torch.get_num_threads()
+    try:
+        for threads, is_ours in (3, False), (2, True):
+            torch.set_num_threads(threads)
+            assert bool(convolve()) == is_ours
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_an_untuned_shape_is_looked_up_once_and_nothing_is_created(convolve, monkeypatch):
+    assert convolve() == []
+    assert not Settings.resolve().database_path.exists()
+    monkeypatch.delattr(DatabaseFile, "select")
+    assert convolve() == []
+
+
+def test_a_winner_stored_elsewhere_is_found_after_a_refresh(convolve):
+    convolve()
+    store_winner(PROBLEM)
+    assert convolve() == []
+    ours.refresh()
+    assert convolve() == ["convtune::fwd counting"]
+
+
+def test_what_this_process_tunes_is_used_at_once(convolve):
+    assert convolve() == []
+    convtune.tune(TEXT, solver="counting")
+    assert convolve() == ["convtune::fwd counting"]
+
+
+def test_a_damaged_database_draws_one_warning(convolve, monkeypatch, tmp_path, capsys):
+    (tmp_path / "damaged.db").write_text("not a database" * 100)
+    monkeypatch.setenv("CONVTUNE_DB", str(tmp_path / "damaged.db"))
+    assert convolve() == []
+    assert capsys.readouterr().err.count("cannot use the database") == 1
+
+
+def test_a_winner_that_is_not_in_the_cache_is_compiled_elsewhere(convolve, monkeypatch, tmp_path):
+    pytest.importorskip("iree.compiler")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    monkeypatch.delattr("convtune.drivers.iree_compiler.compile_launch")
+    config = {"lanes": "channels", "rows": 2, "vectors": 1, "tiles": 1, "unroll": 1, "slab": 0}
+    store_winner(PROBLEM, Registry().named("vector"), config)
+    assert convolve() == []
+    give_up = time.monotonic() + 300
+    while not convolve() and time.monotonic() < give_up:
+        time.sleep(0.2)
+    assert convolve() == ["convtune::fwd vector"]
+
+
+def test_torch_is_loaded_only_when_convtune_torch_is_first_used():
+    script = "import convtune, sys; assert 'torch' not in sys.modules; convtune.torch.conv2d"
+    subprocess.run([sys.executable, "-c", script], env=environment(), check=True)
