@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Concatenate
 
 from convtune import messages
+from convtune.debugging.folder import Folder
 from convtune.drivers.devices import Device
 from convtune.errors import UnavailableError
 from convtune.problem import Problem
@@ -13,7 +14,7 @@ from convtune.target import DeviceKind
 from convtune.trial import Status
 from convtune.tuning.candidate import Candidate, Outcome, Phase
 from convtune.tuning.limits import launch_timeout
-from convtune.tuning.pool import CompilePool
+from convtune.tuning.pool import Built, CompilePool
 from convtune.tuning.station import Station
 from convtune.tuning.worker import Answer, Arguments, Cancelled, Worker, WorkerDied
 
@@ -57,14 +58,18 @@ class Bench:
     def forget(self, problem: Problem) -> None:
         self.pool.forget(problem)
 
+    def build(self, candidate: Candidate, folder: Folder | None = None) -> Built:
+        """What `load` launches. Given a folder, it is built afresh and every stage kept there."""
+        return self.pool.build_into(candidate, folder) if folder else self.pool.take(candidate)
+
     def compile(self, candidate: Candidate) -> Outcome | None:
         """Why a candidate does not compile, or None."""
-        built = self.pool.take(candidate)
+        built = self.build(candidate)
         return built if isinstance(built, Outcome) else None
 
     def load(self, candidate: Candidate) -> Outcome | None:
         """Does everything short of launching. Says why a candidate cannot be launched, or None."""
-        built = self.pool.take(candidate)
+        built = self.build(candidate)
         if isinstance(built, Outcome):
             return built
         self._prepare(candidate.problem, candidate.seed)
