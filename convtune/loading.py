@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from convtune.api import Options, as_strings, resolve_options
+from convtune.debugging.call_capture import CallCapturer
+from convtune.debugging.kept import keeping
 from convtune.drivers.base import Buffers, Call, Driver, TooBigError
 from convtune.drivers.devices import Device, open_driver, why_no_gpu
 from convtune.errors import InputError, UnavailableError
@@ -14,7 +16,7 @@ from convtune.messages import Notes
 from convtune.operands import Operands
 from convtune.problem import Problem
 from convtune.results.database import Database
-from convtune.settings import Settings
+from convtune.settings import Settings, call_capture
 from convtune.solvers.base import Solver
 from convtune.solvers.registry import Registry
 from convtune.target import DeviceKind
@@ -38,12 +40,15 @@ class Convolution:
         self.solver = candidate.solver.name
         self.perf_config = candidate.config
         self._operands = Operands(candidate.problem, driver)
-        kernel = make_kernel(candidate, solver, driver.target)
-        self._kernel: Program | Kernel | OpaqueKernel = kernel
+        with keeping(candidate, driver.target, settings) as folder:
+            kernel = make_kernel(candidate, solver, driver.target)
+            program = Builder(driver.target, settings).build_if_compiled(candidate, kernel, folder)
+        self._kernel: Program | Kernel | OpaqueKernel = program or kernel
         if isinstance(kernel, Kernel):
-            if driver.target.kind is not DeviceKind.INTERPRETER:
-                self._kernel = Builder(driver.target, settings).build(candidate, kernel)
             self._bind = _load_once(driver, candidate, self._kernel)
+        self._capturer: CallCapturer | None = None
+        if wish := call_capture():
+            self._capturer = CallCapturer(wish, candidate, solver, self._kernel, driver, settings)
 
     def __call__(self, x: Any, w: Any, y: Any) -> Any:
         """Fills and returns y (forward), x (backward data) or w (backward weights).
@@ -54,12 +59,18 @@ class Convolution:
         """
         arrays = {"x": x, "w": w, "y": y}
         buffers, write_back = self._operands.flatten(arrays)
+        if self._capturer is None:
+            self._launch(buffers)
+        else:
+            self._capturer.call(self._launch, buffers)
+        write_back()
+        return arrays[self.problem.result_role]
+
+    def _launch(self, buffers: Buffers) -> None:
         if isinstance(self._kernel, OpaqueKernel):
             self._kernel.function(*self._operands.on_torch_axes(buffers))
         else:
             self._bind({**buffers, **self._operands.allocate(self._kernel.workspaces)})()
-        write_back()
-        return arrays[self.problem.result_role]
 
     def __repr__(self) -> str:
         return f"<convtune.Convolution {self.solver} for {self.problem}>"

@@ -6,13 +6,15 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 
+from convtune.debugging.folder import Folder
+from convtune.debugging.kept import keeping
 from convtune.errors import CompileError
 from convtune.launches import Program
 from convtune.problem import Problem
 from convtune.settings import Settings
 from convtune.target import DeviceKind, Target
 from convtune.trial import Status
-from convtune.tuning.builder import Builder
+from convtune.tuning.builder import Builder, refuse_ir
 from convtune.tuning.cache import KernelCache
 from convtune.tuning.candidate import Candidate, Outcome
 from convtune.tuning.worker import Cancelled, Worker, WorkerDied
@@ -57,6 +59,28 @@ class CompilePool:
                 del self._taken[next(iter(self._taken))]
         return self._taken[candidate]
 
+    def build_into(self, candidate: Candidate, folder: Folder | None) -> Built:
+        """Builds at once. Given a folder it builds afresh, and keeps every stage there."""
+        if candidate.solver.is_opaque:
+            return None
+        worker = self._idle_worker()
+        status = Status.COMPILE_ERROR
+        try:
+            return worker.call(Builder.build_in_time, candidate, folder)
+        except CompileError as error:
+            message, printed = str(error), worker.take_output()
+        except WorkerDied as death:
+            self._builds_left[worker] = 0
+            message, printed = f"while compiling, {death}", worker.take_output()
+            if death.timed_out:
+                limit = f"compilation took more than {self._settings.compile_timeout:g} s"
+                status, message, printed = Status.TIMEOUT, f"{limit}{death}", ""
+        finally:
+            self._release(worker)
+        if folder:
+            folder.add_compile_error(f"{message}\n{printed}")
+        return _compile_failure(status, message, printed)
+
     def forget(self, problem: Problem) -> None:
         """Drops what was built or expected for a problem that is done with."""
         for held in self._waiting, self._started, self._taken:
@@ -75,7 +99,11 @@ class CompilePool:
             KernelCache().trim()
 
     def _compiles(self, candidate: Candidate) -> bool:
-        return not candidate.solver.is_opaque and self._target.kind is not DeviceKind.INTERPRETER
+        """A kernel that has no compiler still has a folder to keep."""
+        if not candidate.solver.is_opaque and self._target.kind is not DeviceKind.INTERPRETER:
+            return True
+        refuse_ir(candidate, self._target, self._settings)
+        return self._settings.keep_temps is not None
 
     def _wait_for(self, candidate: Candidate) -> Built:
         is_new = candidate not in self._started
@@ -105,20 +133,8 @@ class CompilePool:
             self._started[candidate] = self._threads.submit(self._build, candidate)
 
     def _build(self, candidate: Candidate) -> Built:
-        worker = self._idle_worker()
-        try:
-            return worker.call(Builder.build_in_time, candidate)
-        except CompileError as error:
-            return _compile_failure(Status.COMPILE_ERROR, str(error), worker.take_output())
-        except WorkerDied as death:
-            self._builds_left[worker] = 0
-            if death.timed_out:
-                limit = f"compilation took more than {self._settings.compile_timeout:g} s"
-                return _compile_failure(Status.TIMEOUT, f"{limit}{death}", "")
-            cause = f"while compiling, {death}"
-            return _compile_failure(Status.COMPILE_ERROR, cause, worker.take_output())
-        finally:
-            self._release(worker)
+        with keeping(candidate, self._target, self._settings) as folder:
+            return self.build_into(candidate, folder)
 
     def _idle_worker(self) -> Worker[Builder]:
         with self._lock:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from convtune import messages
+from convtune.debugging.trial_capture import TrialCapturer
 from convtune.errors import UnavailableError
 from convtune.trial import Fault, Status, Trial
 from convtune.tuning.bench import Bench
@@ -26,6 +27,7 @@ class Referee:
         self._bench = bench
         self._save = save
         self._failures: Counter[tuple[Status, Fault | None]] = Counter()
+        self._capturer = TrialCapturer(context, bench, self._repro)
         self.baseline_timings: list[float] = []
 
     def judge(self, candidate: Candidate, phase: Phase, earlier: Trial | None = None) -> Trial:
@@ -57,6 +59,8 @@ class Referee:
     def announce(self, candidate: Candidate, trial: Trial) -> None:
         """Logs a winner from the database, which is not launched."""
         log, target = self._context.log, self._bench.target
+        if self._context.settings.keep_temps:
+            self._bench.compile(candidate)
         log.starting(candidate.conv_config, target)
         log.result(self.restate(candidate, trial), target, "stored")
 
@@ -72,7 +76,8 @@ class Referee:
     def _round(
         self, candidate: Candidate, phase: Phase, earlier: Trial | None
     ) -> tuple[Trial, Outcome]:
-        outcome = self._launch(candidate, phase, None)
+        self._capturer.count(candidate, phase)
+        outcome = self._capturer.after_launch(candidate, self._launch(candidate, phase, None))
         trial = self._trial(candidate, outcome)
         if earlier and trial.status is Status.PASS:
             trial = replace(
@@ -87,10 +92,11 @@ class Referee:
             self._context.log.result(trial, self._bench.target, phase)
         if trial.status.is_failure:
             trial = self._report(candidate, trial, outcome)
+        self._capturer.record(candidate, trial)
         return trial, outcome
 
     def _launch(self, candidate: Candidate, phase: Phase, data_set: str | None) -> Outcome:
-        refusal = self._bench.load(candidate)
+        refusal = self._bench.load(candidate) or self._capturer.before_launch(candidate)
         if not refusal or refusal.status is not Status.INVALID:
             self._context.log.starting(candidate.conv_config, self._bench.target)
         return refusal or replace(
@@ -101,6 +107,7 @@ class Referee:
         self._failures[trial.status, trial.fault] += 1
         is_early = self._failures[trial.status, trial.fault] <= _CONFIRMED_PER_FAULT
         try:
+            self._capturer.after_failure(candidate, outcome)
             if is_early and outcome.was_launched and outcome.status.is_failure:
                 trial = self._confirm(candidate, trial, outcome)
         finally:

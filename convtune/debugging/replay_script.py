@@ -1,0 +1,272 @@
+"""Launches the binaries in this folder on the inputs in this folder, and checks the result.
+
+convtune copied this script here as replay.py. It needs NumPy, and IREE's runtime for a CPU kernel
+or torch for a GPU kernel. It does not need convtune.
+
+Exit codes: 0 right; 1 wrong; 2 the folder is damaged; 3 it cannot run on this machine.
+"""
+
+import argparse
+import faulthandler
+import hashlib
+import json
+import math
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FOLDER = Path(__file__).resolve().parent
+ALIGNMENT = 256
+FLAKY_LAUNCHES = 500
+# In memory bf16 is held as its bits, and in the files as fp32, which holds it exactly.
+TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "uint16", "i8": "int8", "i32": "int32"}
+
+Array = np.ndarray[Any, Any]
+Record = dict[str, Any]
+
+
+class Capture:
+    """The folder's files, and the block of memory that holds every buffer between its guards."""
+
+    def __init__(self) -> None:
+        self.manifest = json.loads((FOLDER / "manifest.json").read_bytes())
+        data = self.manifest["data"]
+        self.buffers: dict[str, Record] = data["buffers"]
+        self.result: str = data["result"]
+        self.inputs = [name for name, buffer in self.buffers.items() if "input" in buffer]
+        self.guard_bytes: int = data["guard_bytes"]
+        self.expected, self.low, self.high = (
+            self.read(data[key], self.result) for key in ("expected", "low", "high")
+        )
+        self.output = self.read(data["output"], self.result) if data["output"] else None
+        self.launches = [(each, read_binary(each["binary"])) for each in self.manifest["launches"]]
+        self.initial = self._initial_memory(data["memory_bytes"])
+
+    def span(self, name: str) -> slice:
+        buffer = self.buffers[name]
+        nbytes = buffer["count"] * np.dtype(TYPES[buffer["dtype"]]).itemsize
+        return slice(buffer["offset"], buffer["offset"] + nbytes)
+
+    def guards(self, name: str) -> tuple[slice, slice]:
+        span, size = self.span(name), self.guard_bytes
+        return slice(span.start - size, span.start), slice(span.stop, span.stop + size)
+
+    def flat(self, memory: Array, name: str) -> Array:
+        return memory[self.span(name)].view(TYPES[self.buffers[name]["dtype"]])
+
+    def values(self, memory: Array, name: str) -> Array:
+        """A tensor as its file would hold it."""
+        values = self._grouped(memory, name).reshape(self.buffers[name]["shape"])
+        if self.buffers[name]["dtype"] == "bf16":
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return values
+
+    def read(self, file: str, name: str) -> Array:
+        try:
+            values: Array = np.load(FOLDER / file, allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            raise ValueError(f"{file}: {error}") from None
+        buffer = self.buffers[name]
+        dtype = "float32" if buffer["dtype"] == "bf16" else TYPES[buffer["dtype"]]
+        if (list(values.shape), values.dtype) != (buffer["shape"], dtype):
+            wanted = f"{dtype} {tuple(buffer['shape'])}"
+            raise ValueError(f"{file} holds {values.dtype} {values.shape}, not {wanted}")
+        return values
+
+    def _grouped(self, memory: Array, name: str) -> Array:
+        buffer = self.buffers[name]
+        order = [buffer["layout"].index(letter) for letter in buffer["grouped_axes"]]
+        return self.flat(memory, name).reshape(buffer["stored_shape"]).transpose(order)
+
+    def _initial_memory(self, nbytes: int) -> Array:
+        """Buffers that alias overlap each other's guards, so all guards come first."""
+        memory = np.zeros(nbytes, np.uint8)
+        for name, buffer in self.buffers.items():
+            for guard in self.guards(name):
+                memory[guard] = buffer["guard_byte"]
+        for name, buffer in self.buffers.items():
+            memory[self.span(name)] = buffer["poison_byte"]
+        for name in self.inputs:
+            values = self.read(self.buffers[name]["input"], name)
+            if self.buffers[name]["dtype"] == "bf16":
+                values = values.view(np.uint32) >> 16
+            grouped = self._grouped(memory, name)
+            grouped[...] = values.reshape(grouped.shape)
+        return memory
+
+
+def read_binary(binary: Record) -> bytes:
+    image: bytes = (FOLDER / binary["file"]).read_bytes()
+    if binary.get("sha256") not in (None, hashlib.sha256(image).hexdigest()):
+        advice = "to launch it anyway, remove its sha256 from manifest.json"
+        raise ValueError(f"{binary['file']} is not the captured binary ({advice})")
+    return image
+
+
+class Cpu:
+    def __init__(self, capture: Capture) -> None:
+        executable = runpy.run_path(str(FOLDER / "iree_launcher.py"))["Executable"]
+        self._initial = capture.initial
+        spare = np.empty(len(capture.initial) + ALIGNMENT, np.uint8)
+        self._memory = spare[-spare.ctypes.data % ALIGNMENT :][: len(capture.initial)]
+        self._calls = []
+        for launch, image in capture.launches:
+            is_parallel = math.prod(launch["grid"]) > 1
+            threads = capture.manifest["target"]["compute_units"] if is_parallel else 1
+            arrays = [capture.flat(self._memory, each["buffer"]) for each in launch["arguments"]]
+            self._calls.append(executable(image, threads).bind(arrays))
+        self._last: Array | None = None
+
+    def launch(self) -> Array:
+        """The memory afterwards: the same object as last time, if it holds the same bytes."""
+        self._memory[...] = self._initial
+        for call in self._calls:
+            call()
+        if self._last is None or not np.array_equal(self._memory, self._last):
+            self._last = self._memory.copy()
+        return self._last
+
+
+class Gpu:
+    def __init__(self, capture: Capture) -> None:
+        launcher = runpy.run_path(str(FOLDER / "gpu_launcher.py"))["Launcher"]
+        import torch
+
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"torch {torch.__version__} sees no GPU")
+        self._torch = torch
+        self._initial = torch.from_numpy(capture.initial).cuda()
+        self._memory = self._initial.clone()
+        start = self._memory.data_ptr()
+        self._addresses = {name: start + each["offset"] for name, each in capture.buffers.items()}
+        self._launchers = [
+            launcher(image, each["binary"]["metadata"], each["arguments"], each["grid"])
+            for each, image in capture.launches
+        ]
+        self._last = self._initial
+        self._last_on_host = capture.initial
+
+    def launch(self) -> Array:
+        """As on the CPU. Comparing on the card keeps many launches quick."""
+        self._memory.copy_(self._initial)
+        for launcher in self._launchers:
+            launcher(self._addresses, self._torch.cuda.current_stream().cuda_stream)
+        self._torch.cuda.synchronize()
+        if not self._torch.equal(self._memory, self._last):
+            self._last = self._memory.clone()
+            self._last_on_host = self._last.cpu().numpy()
+        return self._last_on_host
+
+
+def find_faults(capture: Capture, memory: Array) -> list[str]:
+    def is_changed(span: slice) -> bool:
+        return not np.array_equal(memory[span], capture.initial[span])
+
+    faults = [
+        f"it wrote {side} of {name}"
+        for name in capture.buffers
+        for side, guard in zip(
+            ["before the start", "past the end"], capture.guards(name), strict=True
+        )
+        if is_changed(guard)
+    ]
+    faults += [f"it changed {name}" for name in capture.inputs if is_changed(capture.span(name))]
+    got, expected = capture.values(memory, capture.result), capture.expected
+    # A NaN that follows from the inputs is the right result.
+    is_right = (got >= capture.low) & (got <= capture.high) | np.isnan(expected) & ~np.isfinite(got)
+    if not is_right.all():
+        first = tuple(map(int, np.unravel_index(is_right.argmin(), got.shape)))
+        faults.append(
+            f"{got.size - is_right.sum():,} of {got.size:,} elements differ from the expected"
+            f" result; the first is {capture.result}{list(first)} = {got[first]},"
+            f" expected {expected[first]}"
+        )
+    return faults
+
+
+def equals_captured(capture: Capture, memory: Array) -> bool:
+    got = capture.values(memory, capture.result)
+    return capture.output is not None and np.array_equal(got, capture.output, equal_nan=True)
+
+
+def describe(capture: Capture) -> None:
+    manifest = capture.manifest
+    status = "/".join(filter(None, [manifest.get("status"), manifest.get("fault")]))
+    print(f"{manifest['solver']} on {manifest['problem']}")
+    print(f"captured on {manifest['target']['name']}" + f", with status {status}" * bool(status))
+    tensors = {name: capture.values(capture.initial, name) for name in capture.inputs}
+    for name, values in {**tensors, "the expected result": capture.expected}.items():
+        if count := values.size - np.isfinite(values).sum():
+            print(f"{name} is NaN or infinite in {count:,} of {values.size:,} elements")
+    sys.stdout.flush()
+
+
+def replay(capture: Capture, device: Cpu | Gpu, launches: int) -> bool:
+    """Says how the launches went, and returns whether all were right."""
+    bad = same = 0
+    first_faults: list[str] = []
+    judged, faults, is_same = None, first_faults, False
+    for _ in range(launches):
+        memory = device.launch()
+        if memory is not judged:
+            judged, faults = memory, find_faults(capture, memory)
+            is_same = equals_captured(capture, memory)
+        first_faults = first_faults or faults
+        bad, same = bad + bool(faults), same + is_same
+
+    def share(count: int) -> str:
+        return f"in {count} of {launches} launch{'es' * (launches > 1)}"
+
+    if capture.output is None:
+        print("no output was captured, since that launch did not finish")
+    elif same == launches:
+        print(f"the output equals the captured one {share(same)}")
+    else:
+        print(f"the output differs from the captured one {share(launches - same)}")
+    if bad:
+        print(f"WRONG {share(bad)}: {'; '.join(first_faults)}")
+    else:
+        bounds = "" if np.array_equal(capture.low, capture.high) else ", within rounding,"
+        print(f"RIGHT: the output equals the expected one{bounds} {share(launches)}")
+    return not bad
+
+
+def fail(code: int, message: str) -> int:
+    print(f"replay.py: {message}", file=sys.stderr)
+    return code
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    usage = f"launch and check N times: by default once, or {FLAKY_LAUNCHES} for a flaky fault"
+    parser.add_argument("--repeat", type=int, metavar="N", help=usage)
+    repeat = parser.parse_args().repeat
+    if repeat is not None and repeat < 1:
+        parser.error("--repeat must be at least 1")
+    try:
+        capture = Capture()
+        describe(capture)
+        device = (Cpu if capture.manifest["target"]["kind"] == "cpu" else Gpu)(capture)
+    except json.JSONDecodeError as error:
+        return fail(2, f"the folder is damaged: manifest.json: {error}")
+    except (LookupError, TypeError, AttributeError) as error:
+        return fail(2, f"the folder is damaged: something is missing ({error!r})")
+    except (FileNotFoundError, PermissionError, ValueError, SyntaxError) as error:
+        return fail(2, f"the folder is damaged: {error}")
+    except (ImportError, OSError, RuntimeError) as error:
+        return fail(3, f"cannot run here: {error}")
+    faulthandler.enable()
+    usual = FLAKY_LAUNCHES if capture.manifest.get("fault") == "flaky" else 1
+    try:
+        return 0 if replay(capture, device, repeat or usual) else 1
+    except (RuntimeError, ValueError) as error:
+        return fail(1, f"the launch failed: {error}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
