@@ -3,7 +3,10 @@
 The names below are the whole public interface, with `convtune.torch`. Modules are private.
 """
 
-from convtune.api import run, tune
+import importlib
+from types import ModuleType
+
+from convtune.api import run, trials, tune
 from convtune.case import Config
 from convtune.errors import CompileError, ConvtuneError, InputError, UnavailableError
 from convtune.launches import Kernel, Launch, Pointer, TensorMap, Workspace
@@ -43,5 +46,13 @@ __all__ = [
     "kernel",
     "load",
     "run",
+    "trials",
     "tune",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`convtune.torch` loads on first use, since torch is slow to import and may be absent."""
+    if name != "torch":
+        raise AttributeError(f"module 'convtune' has no attribute {name!r}")
+    return importlib.import_module("convtune.torch")

@@ -1,9 +1,9 @@
-"""`convtune.run` and `convtune.tune`."""
+"""`convtune.run`, `convtune.tune` and `convtune.trials`."""
 
 import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from convtune.case import Case, Config
 from convtune.errors import InputError, UnavailableError
@@ -11,13 +11,21 @@ from convtune.formats import write_case, write_config
 from convtune.inputs import read_input
 from convtune.problem import Problem
 from convtune.result import Result
+from convtune.results.contents import Contents
+from convtune.results.junit import junit_file, write_junit
 from convtune.settings import Settings
 from convtune.solvers.base import Solver
 from convtune.solvers.plugins import stop_if_loading
 from convtune.tuning.session import Session
 
+if TYPE_CHECKING:
+    import pandas
+
 File = str | os.PathLike[str]
 Problems = str | Problem | Iterable[str | Problem]
+
+WINNER_LISTENERS: list[Callable[[Problem], None]] = []
+"""Each is told of every problem whose stored winner a call may have changed."""
 
 
 class Options(TypedDict, total=False):
@@ -78,6 +86,18 @@ def tune(
     return _call(Session.tune, problems, workload, options)
 
 
+def trials(db: File | None = None) -> "pandas.DataFrame":
+    """Every stored trial, a row for each problem, solver and config, as in docs/results.md.
+
+    `db` may also be an export. Before anything was tuned, the usual database gives no rows.
+    """
+    from convtune.results.export import read_results
+    from convtune.results.table import data_frame
+
+    path = Settings.resolve(db=db).database_path
+    return data_frame(read_results(path) if db or path.exists() else Contents())
+
+
 def resolve_options(options: Options) -> tuple[Settings, list[Solver]]:
     """The settings, and the solver if it was given as an object."""
     stop_if_loading()
@@ -111,8 +131,14 @@ def _call(
     settings, given = resolve_options(options)
     files = [workload] if isinstance(workload, str | os.PathLike) else workload
     cases = read_input(as_strings(problems), [os.fspath(file) for file in files], settings)
+    report = junit_file(settings)
     with Session(settings, given=given) as session:
         result = command(session, cases)
+        if report:
+            report.write(write_junit(result, session.causes(result)))
+    for changed in (each for each in result.problems if command is Session.tune or each.failures):
+        for listener in WINNER_LISTENERS:
+            listener(changed.problem)
     outcomes = (each.best or each.trials or each.stored_failures for each in result.problems)
     if result.problems and not any(outcomes) and not settings.compile_only:
         raise UnavailableError(f"{result.problems[0].problem}: {result.problems[0].reason}")

@@ -1,7 +1,189 @@
 """`convtune report` and `db`."""
 
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
 import typer
+
+from convtune.case import Case
+from convtune.cli.flags import PROBLEMS, Json, with_flags
+from convtune.cli.output import json_output
+from convtune.errors import InputError
+from convtune.formats import write_case
+from convtune.messages import Notes
+from convtune.results.comparison import Comparison
+from convtune.results.contents import Contents
+from convtune.results.database import Database
+from convtune.results.export import read_results, without_losers, write_export
+from convtune.results.files import STANDARD_STREAM, OutputFile
+from convtune.results.github import publish_comparison
+from convtune.results.overview import Overview
+from convtune.results.staleness import Generation, obsolete, rows_of
+from convtune.results.table import write_csv
+from convtune.settings import Settings
+from convtune.tuning.present import loaded_solvers, this_machine
+
+database_commands = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="List, export, merge or prune the database."
+)
 
 
 def add_commands(app: typer.Typer) -> None:
-    pass
+    app.command()(report)
+    app.add_typer(database_commands, name="db")
+
+
+@with_flags("db", "plugin", *PROBLEMS)
+def report(
+    settings: Settings,
+    cases: Sequence[Case] = (),
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write one self-contained page, with plots.")
+    ] = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write every trial; - is stdout.")
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="OLD",
+            help="A database or export. Exit 1 if anything is slower than there, or fails anew.",
+        ),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Show each problem's winner and its gains, and the failures by cause.
+
+    Given problems, it reports on those alone.
+    """
+    from convtune.results import terminal
+
+    if [html, csv, STANDARD_STREAM if json else None].count(STANDARD_STREAM) > 1:
+        raise InputError("only one of --html, --csv and --json can have stdout")
+    path = settings.database_path
+    contents = _read_some(path, cases)
+    old = Overview(_only(_read_some(against), cases)) if against else None
+    page_file = OutputFile(html, path, against, csv) if html else None
+    csv_file = OutputFile(csv, path, against) if csv else None
+    with json_output(json or STANDARD_STREAM in (html, csv)) as print_json:
+        overview = Overview(contents, loaded_solvers(settings))
+        comparison = Comparison(overview, old) if old else None
+        terminal.print_report(overview)
+        if comparison:
+            terminal.print_comparison(comparison, str(against))
+            publish_comparison(comparison)
+            if not comparison.compared:
+                Notes(settings).warn(f"no times were compared: {_why_incomparable(against)}")
+        if json:
+            print_json(overview.to_json() | {"against": comparison and comparison.to_json()})
+    if csv_file:
+        csv_file.write(write_csv(contents))
+    if page_file:
+        from convtune.results.page import write_page
+
+        page_file.write(write_page(overview, comparison, path.name))
+    raise typer.Exit(1 if comparison and comparison.is_worse else 0)
+
+
+@database_commands.command("list")
+@with_flags("db", "plugin", *PROBLEMS)
+def list_winners(settings: Settings, cases: Sequence[Case] = (), json: Json = False) -> None:
+    """List the stored problems and their winners."""
+    from convtune.results import terminal
+
+    contents = _only(read_results(settings.database_path), cases)
+    with json_output(json) as print_json:
+        overview = Overview(contents, loaded_solvers(settings))
+        terminal.print_list(overview, str(settings.database_path))
+        print_json(overview.to_json())
+
+
+@database_commands.command()
+@with_flags("db", *PROBLEMS)
+def export(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write; - is stdout.")],
+    settings: Settings,
+    cases: Sequence[Case] = (),
+    brief: Annotated[
+        bool, typer.Option("--brief", help="Keep only winners, defaults and failures.")
+    ] = False,
+) -> None:
+    """Write the database as sorted text, to commit and to merge.
+
+    Given problems, it exports those alone.
+    """
+    path = settings.database_path
+    contents = _read_some(path, cases) if cases else read_results(path)
+    contents = without_losers(contents) if brief else contents
+    OutputFile(file, path).write(write_export(contents))
+    if not contents:
+        Notes(settings).warn(f"{path} holds no trials, so the export is empty")
+    elif file != STANDARD_STREAM:
+        print(f"exported {contents}")
+
+
+@database_commands.command()
+@with_flags("db")
+def merge(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Databases or exports; - is stdin.")
+    ],
+    settings: Settings,
+) -> None:
+    """Add other databases or exports to this one. If one is bad, none is added."""
+    incoming = Contents()
+    for file in dict.fromkeys(files):
+        for table, row in read_results(file):
+            incoming.add(table, row)
+    database = Database(settings.database_path)
+    with closing(database.file):
+        changed = database.merge(incoming)
+    print(f"read {incoming}; added or updated {changed or 'nothing'}")
+
+
+@database_commands.command()
+@with_flags("db", "plugin")
+def prune(
+    settings: Settings,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Remove results that are stale, or that a later tuning has superseded.
+
+    Those of other devices, and of plug-ins that are not loaded, stay unless superseded.
+    """
+    from convtune.results import terminal
+
+    contents = read_results(settings.database_path)
+    present = this_machine(settings, {row["device"] for row in contents.trials})
+    reasons: dict[Generation, str] = {}
+
+    def choose(current: Contents) -> Contents:
+        reasons.update(obsolete(current, present))
+        return rows_of(current, reasons)
+
+    removed = choose(contents)
+    if removed and not dry_run:
+        reasons.clear()
+        database = Database(settings.database_path)
+        with closing(database.file):
+            removed = database.remove(choose)
+    terminal.print_pruning(removed, reasons, "would remove" if dry_run else "removed")
+
+
+def _read_some(path: Path, cases: Sequence[Case] = ()) -> Contents:
+    contents = _only(read_results(path), cases)
+    if not contents.trials:
+        which = "no trials of those problems" if cases else "no trials"
+        raise InputError(f"{path} holds {which}; `convtune tune` stores them")
+    return contents
+
+
+def _only(contents: Contents, cases: Sequence[Case]) -> Contents:
+    problems = {write_case(Case(case.problem)) for case in cases}
+    return contents.where(lambda table, row: not cases or row["problem"] in problems)
+
+
+def _why_incomparable(against: Path | None) -> str:
+    return f"no problem with a winner in {against} was tuned here on the same model of device"

@@ -7,17 +7,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from convtune.formats import write_config
 from convtune.result import ProblemResult, Result
+from convtune.results.wording import config_name, duration, times
 
 
 def problem_line(result: ProblemResult) -> str:
     if not result.best:
         return f"{result.problem}: nothing validated ({_counts(result)})"
-    words = [f"{result.problem}: {_time(result.best.time_us)}"]
+    words = [f"{result.problem}: {duration(result.best.time_us)}"]
     if result.speedup:
-        words.append(f"{result.speedup:.2f}x baseline ({_time(result.baseline_us)})")
-    words.append(f"{result.best.solver} {write_config(result.best.perf_config)}")
+        words.append(f"{result.speedup:.2f}x baseline ({duration(result.baseline_us)})")
+    words.append(config_name(result.best))
     return f"{', '.join(words)} ({_counts(result)})"
 
 
@@ -31,10 +31,10 @@ def print_table(result: Result) -> None:
     table.add_column("trials", overflow="fold")
     for each in result.problems:
         best = each.best
-        cells = [str(each.problem), _time(best.time_us if best else None)]
+        cells = [str(each.problem), duration(best.time_us if best else None)]
         if has_baseline:
-            cells += [_time(each.baseline_us), f"{each.speedup:.2f}x" if each.speedup else "-"]
-        cells.append(f"{best.solver} {write_config(best.perf_config)}" if best else "-")
+            cells += [duration(each.baseline_us), times(each.speedup)]
+        cells.append(config_name(best) if best else "-")
         counts = Text(_counts(each), style="red" if each.failures or not best else "green")
         table.add_row(*map(Text, cells), counts)
     Console().print(table)
@@ -58,9 +58,3 @@ def closing_line(result: Result) -> str:
 def _counts(result: ProblemResult) -> str:
     tried = f"{len(result.trials)} tried" if result.trials or not result.best else "stored"
     return f"{tried}, {len(result.failures)} failed" if result.failures else tried
-
-
-def _time(time_us: float | None) -> str:
-    if time_us is None:
-        return "-"
-    return f"{time_us:,.2f} us" if time_us < 10_000 else f"{time_us / 1000:,.2f} ms"

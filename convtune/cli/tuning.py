@@ -8,7 +8,9 @@ import typer
 from convtune.case import Case
 from convtune.cli.flags import KERNEL, LAUNCHING, PROBLEMS, SEARCH, Json, with_flags
 from convtune.cli.output import json_output
+from convtune.errors import InputError
 from convtune.result import Result
+from convtune.results.files import STANDARD_STREAM
 from convtune.settings import Settings
 from convtune.tuning.session import Session
 
@@ -35,13 +37,24 @@ def tune(cases: Sequence[Case], settings: Settings, json: Json = False) -> None:
 def conduct(work: Callable[[Session], Result], settings: Settings, json: bool) -> NoReturn:
     """Does the work with progress shown, prints its result, and exits with its code."""
     from convtune.cli import progress, summary
+    from convtune.results import github, junit, terminal
 
-    with json_output(json) as print_json:
+    if json and settings.junit == STANDARD_STREAM:
+        raise InputError("only one of --junit and --json can have stdout")
+    junit_file = junit.junit_file(settings)
+    with json_output(json or settings.junit == STANDARD_STREAM) as print_json:
         with progress.watching(settings) as observer, Session(settings, observer) as session:
             result = work(session)
+            causes = session.causes(result)
         if any(each.device for each in result.problems):
             if progress.is_terminal():
                 summary.print_table(result)
+            for cause in causes if len(result.failures) > 1 else []:
+                terminal.print_cause(cause)
             print(summary.closing_line(result))
-        print_json(result.to_json())
+        github.publish_run(result, causes, summary.closing_line(result))
+        if json:
+            print_json(result.to_json())
+    if junit_file:
+        junit_file.write(junit.write_junit(result, causes))
     raise typer.Exit(result.exit_code)

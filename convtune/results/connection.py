@@ -3,13 +3,14 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convtune.errors import ConvtuneError
 from convtune.results import schema
 
 _BUSY_SECONDS = 120
+_WRITE_BITS = 0o222
 _CAUSES = {
     "SQLITE_FULL": "the disk is full",
     "SQLITE_READONLY": "it is read-only",
@@ -22,7 +23,7 @@ _CAUSES = {
 
 
 class DatabaseError(ConvtuneError):
-    """The database cannot be used. Nothing in it has been changed."""
+    """The database cannot be used. What it held before is still there."""
 
 
 class DatabaseFile:
@@ -48,9 +49,22 @@ class DatabaseFile:
             return connection.execute(query, values).fetchall() if self._has_tables() else []
 
     @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Every `select` in it sees the same moment, whatever other runs write."""
+        with self._lock, self.explained():
+            connection = self._connect()
+            connection.execute("BEGIN")
+            with connection:
+                self._require_intact()
+                yield
+
+    @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         """Everything in it is written, or nothing."""
         with self._lock, self.explained():
+            # Root, as which most CI jobs run, could write to it all the same.
+            if self.path.is_file() and not self.path.stat().st_mode & _WRITE_BITS:
+                raise self.error(_CAUSES["SQLITE_READONLY"])
             self.path.parent.mkdir(parents=True, exist_ok=True)
             connection = self._connect()
             connection.execute("BEGIN IMMEDIATE")
@@ -65,8 +79,13 @@ class DatabaseFile:
     def require_writable(self) -> None:
         """Finds out before the work, not after it."""
         with self.transaction() as connection:
-            connection.execute("DELETE FROM winners WHERE 0")
+            self._require_intact()
             connection.execute(f"PRAGMA user_version = {schema.VERSION}")
+
+    def compact(self) -> None:
+        """Gives back the room of deleted rows. Where it cannot, later rows will use that room."""
+        with self._lock, suppress(sqlite3.OperationalError):
+            self._connect().execute("VACUUM")
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -75,6 +94,9 @@ class DatabaseFile:
         except sqlite3.Error as error:
             code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
             raise self.error(_CAUSES.get(code, str(error))) from None
+        except UnicodeDecodeError:
+            # SQLite's own message quoted the damaged bytes.
+            raise self.error(_CAUSES["SQLITE_CORRUPT"]) from None
         except OSError as error:
             raise self.error(f"{error.strerror}: {error.filename}") from None
 
@@ -90,6 +112,13 @@ class DatabaseFile:
             )
             self._connection.row_factory = sqlite3.Row
         return self._connection
+
+    def _require_intact(self) -> None:
+        """SQLite itself notices damage only in the pages that a query happens to visit."""
+        if self._has_tables():
+            (verdict,) = self._connect().execute("PRAGMA quick_check(1)").fetchone()
+            if verdict != "ok":
+                raise self.error(_CAUSES["SQLITE_CORRUPT"])
 
     def _has_tables(self) -> bool:
         """False for an empty file. Raises if the tables are not ones that this release knows."""

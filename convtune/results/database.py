@@ -1,21 +1,18 @@
 """Trials, winners and baselines in SQLite. Every write is a transaction of its own."""
 
-import functools
-import json
 import sqlite3
-from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from convtune.formats import read_case, write_config
-from convtune.problem import Problem
+from convtune.results import rows, schema
 from convtune.results.connection import DatabaseFile
+from convtune.results.contents import Contents, combined
 from convtune.results.records import Place, StoredTrial, Winner
-from convtune.trial import Fault, Status, Trial
+from convtune.results.rows import Row
+from convtune.trial import Status
 
 _AT_PLACE = "problem = ? AND device = ? AND toolchain = ?"
-_TRIAL_KEY = ("problem", "device", "toolchain", "solver", "source", "perf_config")
 
 
 class Database:
@@ -23,51 +20,54 @@ class Database:
         self.file = DatabaseFile(path)
 
     def trials(self, place: Place) -> list[StoredTrial]:
-        rows = self.file.select(f"SELECT * FROM trials WHERE {_AT_PLACE} ORDER BY rowid", *place)
-        return [self.read_trial(row) for row in rows]
+        found = self.file.select(f"SELECT * FROM trials WHERE {_AT_PLACE} ORDER BY rowid", *place)
+        with self._reading():
+            return [rows.read_trial(dict(row)) for row in found]
 
     def winners(self, problem: str) -> list[Winner]:
         """A problem's winners, on any device and stale or not, fastest first."""
-        rows = self.file.select(
-            f"SELECT trials.*, rivals FROM winners JOIN trials USING ({', '.join(_TRIAL_KEY)})"
-            " WHERE problem = ? AND status = 'pass' ORDER BY time_us",
+        found = self.file.select(
+            "SELECT trials.*, rivals, default_solver FROM winners JOIN trials"
+            " USING (problem, device, toolchain, solver, source, perf_config)"
+            " WHERE problem = ? AND status = 'pass' ORDER BY time_us, solver, perf_config",
             problem,
         )
-        return [Winner(self.read_trial(row), self._read_json(row["rivals"])) for row in rows]
+        with self._reading():
+            return [rows.read_winner(dict(row)) for row in found]
+
+    def baseline_us(self, place: Place) -> float | None:
+        rows = self.file.select(f"SELECT time_us FROM baselines WHERE {_AT_PLACE}", *place)
+        return float(rows[0]["time_us"]) if rows else None
+
+    def contents(self) -> Contents:
+        """Everything, checked. The file must exist."""
+        with self.file.snapshot():
+            found = self._select_all()
+        return self._checked(found)
 
     def save_trial(self, stored: StoredTrial) -> None:
         """Replaces the config's row, unless that would clear a config that was once wrong."""
-        row = _trial_row(stored)
-        key = [row[column] for column in _TRIAL_KEY]
+        row = rows.trial_row(stored)
         with self.file.transaction() as connection:
-            match = " AND ".join(f"{column} = ?" for column in _TRIAL_KEY)
-            if old := connection.execute(f"SELECT * FROM trials WHERE {match}", key).fetchone():
+            if old := _find(connection, "trials", row):
                 row = dict(old) if old["status"] == Status.WRONG != row["status"] else row
                 row["is_default"] = old["is_default"] or stored.is_default
                 row["is_from_search"] = old["is_from_search"] or stored.is_from_search
-            insert(connection, "trials", row)
+            _insert(connection, "trials", row)
 
     def save_winner(self, winner: Winner, replaces: Iterable[str] = ()) -> None:
         """`replaces` names the other solvers whose winners at this place go."""
-        place, trial = winner.stored.place, winner.stored.trial
-        row = {
-            **place._asdict(),
-            "solver": trial.solver,
-            "source": winner.stored.source,
-            "perf_config": write_config(trial.perf_config),
-            "rivals": json.dumps(winner.rivals, sort_keys=True),
-            "recorded_at": _now(),
-        }
+        stored = winner.stored
+        delete = f"DELETE FROM winners WHERE {_AT_PLACE} AND solver = ?"
         with self.file.transaction() as connection:
-            for solver in replaces:
-                query = f"DELETE FROM winners WHERE {_AT_PLACE} AND solver = ?"
-                connection.execute(query, (*place, solver))
-            insert(connection, "winners", row)
+            own = (*stored.place, stored.trial.solver, stored.source)
+            connection.execute(f"{delete} AND source = ?", own)
+            connection.executemany(delete, [(*stored.place, solver) for solver in replaces])
+            _insert(connection, "winners", rows.winner_row(winner))
 
     def save_baseline(self, place: Place, time_us: float, noise_us: float | None) -> None:
-        row = {**place._asdict(), "time_us": time_us, "noise_us": noise_us, "recorded_at": _now()}
         with self.file.transaction() as connection:
-            insert(connection, "baselines", row)
+            _insert(connection, "baselines", rows.baseline_row(place, time_us, noise_us))
 
     def clean(self, place: Place, solvers: Iterable[str]) -> None:
         """Forgets some solvers' winners and trials. A config that was wrong stays barred."""
@@ -79,68 +79,63 @@ class Database:
                 connection.execute(f"DELETE FROM winners WHERE {theirs}", key)
                 connection.execute(f"DELETE FROM trials WHERE {theirs} AND status != 'wrong'", key)
 
-    def read_trial(self, row: sqlite3.Row) -> StoredTrial:
-        try:
-            trial = Trial(
-                _problem(row["problem"]),
-                row["conv_config"],
-                row["solver"],
-                self._read_json(row["config"]),
-                Status(row["status"]),
-                Fault(row["fault"]) if row["fault"] else None,
-                row["detail"],
-                row["time_us"],
-                row["repro"],
-                int(row["seed"]),
-                row["noise_us"],
-                row["launches"],
-                row["error_map"],
-            )
-        except (ValueError, TypeError) as error:
-            raise self.file.error(f"a trial in it is damaged ({error})") from None
-        place = Place(row["problem"], row["device"], row["toolchain"])
-        flags = bool(row["is_default"]), bool(row["is_from_search"])
-        return StoredTrial(place, row["source"], trial, *flags)
+    def merge(self, incoming: Contents) -> Contents:
+        """Takes in all of it or none, and returns the rows that were new or changed."""
+        self.file.require_writable()
+        changed = Contents()
+        with self.file.transaction() as connection:
+            for table, row in sorted(incoming, key=lambda each: each[1]["recorded_at"]):
+                old = _find(connection, table, row)
+                with self._reading():
+                    new = combined(rows.checked(table, old), row) if old else row
+                if new != old:
+                    _insert(connection, table, new)
+                    changed.add(table, new)
+        return changed
 
-    def _read_json(self, text: str) -> dict[str, Any]:
+    def remove(self, choose: Callable[[Contents], Contents]) -> Contents:
+        """Deletes the rows that `choose` picks. No other run can write in between."""
+        self.file.require_writable()
+        with self.file.transaction() as connection:
+            chosen = choose(self._checked(self._select_all()))
+            for table, row in chosen:
+                query = f"DELETE FROM {table} WHERE {_has_key(table)}"
+                connection.execute(query, rows.key_of(table, row))
+        if chosen:
+            self.file.compact()
+        return chosen
+
+    def _select_all(self) -> dict[str, list[sqlite3.Row]]:
+        return {table: self.file.select(f"SELECT * FROM {table}") for table in schema.TABLE_NAMES}
+
+    def _checked(self, found: dict[str, list[sqlite3.Row]]) -> Contents:
+        contents = Contents()
+        with self._reading():
+            for table, theirs in found.items():
+                for row in theirs:
+                    contents.add(table, rows.checked(table, dict(row)))
+        return contents
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            return dict(json.loads(text))
-        except (ValueError, TypeError) as error:
+            yield
+        except (ValueError, TypeError, KeyError) as error:
             raise self.file.error(f"a row in it is damaged ({error})") from None
 
 
-def insert(connection: sqlite3.Connection, table: str, row: Mapping[str, Any]) -> None:
-    """`table` and the row's keys are the schema's own names, never a user's text."""
-    marks = ", ".join("?" * len(row))
-    query = f"INSERT OR REPLACE INTO {table} ({', '.join(row)}) VALUES ({marks})"
-    connection.execute(query, [_storable(value) for value in row.values()])
+# Below, `table` and a row's keys are the schema's own names, never a user's text.
+def _has_key(table: str) -> str:
+    return " AND ".join(f"{column} = ?" for column in schema.key_columns(table))
 
 
-def _storable(value: object) -> object:
-    """A file name that is not UTF-8 reaches Python with surrogates, which SQLite refuses."""
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+def _find(connection: sqlite3.Connection, table: str, row: Row) -> Row | None:
+    query = f"SELECT * FROM {table} WHERE {_has_key(table)}"
+    found = connection.execute(query, rows.key_of(table, row)).fetchone()
+    return dict(found) if found else None
 
 
-def _trial_row(stored: StoredTrial) -> dict[str, Any]:
-    trial = stored.trial
-    return {
-        **stored.place._asdict(),
-        **trial.to_json(),
-        "source": stored.source,
-        "perf_config": write_config(trial.perf_config),
-        "config": json.dumps(dict(trial.perf_config)),
-        "seed": str(trial.seed),
-        "error_map": trial.error_map,
-        "is_default": stored.is_default,
-        "is_from_search": stored.is_from_search,
-        "recorded_at": _now(),
-    }
-
-
-@functools.lru_cache(maxsize=256)
-def _problem(text: str) -> Problem:
-    return read_case(text).problem
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
+def _insert(connection: sqlite3.Connection, table: str, row: Row) -> None:
+    names = [column.name for column in schema.columns(table)]
+    query = f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(names))})"
+    connection.execute(query, [rows.storable(row[name]) for name in names])

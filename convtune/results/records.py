@@ -40,3 +40,5 @@ class Winner:
     stored: StoredTrial
     rivals: Mapping[str, int]
     """For each `solver@source`, how many passing configs there were when it won."""
+    default_solver: str = ""
+    """The solver whose default config would have run without tuning."""

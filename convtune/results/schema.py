@@ -1,5 +1,10 @@
 """The database's tables. A change raises VERSION and comes with a migration from each older one."""
 
+import functools
+import sqlite3
+from contextlib import closing
+from typing import NamedTuple
+
 VERSION = 1
 APPLICATION_ID = int.from_bytes(b"cnvt")
 
@@ -35,8 +40,10 @@ TABLES = (
         source TEXT NOT NULL,
         perf_config TEXT NOT NULL,      -- it counts only while that trial's status is pass
         rivals TEXT NOT NULL,           -- JSON
+        default_solver TEXT NOT NULL,   -- whose default config would have run without tuning
         recorded_at TEXT NOT NULL,
-        PRIMARY KEY (problem, device, toolchain, solver, source)
+        -- A merge keeps both sides' winners. Each was fully validated, and the fastest is used.
+        PRIMARY KEY (problem, device, toolchain, solver, source, perf_config)
     )""",
     """CREATE TABLE baselines (
         problem TEXT NOT NULL,
@@ -48,3 +55,24 @@ TABLES = (
         PRIMARY KEY (problem, device, toolchain)
     )""",
 )
+TABLE_NAMES = ("trials", "winners", "baselines")
+
+
+class Column(NamedTuple):
+    name: str
+    type: str
+    is_required: bool
+    is_key: bool
+
+
+@functools.cache
+def columns(table: str) -> list[Column]:
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.executescript(";".join(TABLES))
+        query = 'SELECT name, type, "notnull", pk > 0 FROM pragma_table_info(?)'
+        return [Column(*row) for row in connection.execute(query, [table])]
+
+
+@functools.cache
+def key_columns(table: str) -> list[str]:
+    return [column.name for column in columns(table) if column.is_key]

@@ -1,32 +1,35 @@
 """One call of `run` or `tune`, from cases to a result. It owns every process and file of it."""
 
 import functools
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Self
 
 from convtune.case import Case
-from convtune.drivers.devices import why_no_gpu
+from convtune.debugging.requests import check_requests, explain_missing_captures
 from convtune.errors import InputError, UnavailableError
 from convtune.log import ConfigLog
 from convtune.messages import Notes
 from convtune.result import ProblemResult, Result
+from convtune.results.causes import Cause, find_causes
+from convtune.results.connection import DatabaseError
 from convtune.results.database import Database
+from convtune.results.records import Place
+from convtune.results.wording import config_name
 from convtune.settings import Enforce, Settings
 from convtune.solvers.base import Solver
 from convtune.solvers.registry import Registry
-from convtune.target import DeviceKind
+from convtune.target import DeviceKind, Target
+from convtune.trial import Status, Trial
 from convtune.tuning.bench import Bench
 from convtune.tuning.choosing import Chooser
 from convtune.tuning.context import Context, Observer
-from convtune.tuning.placement import device_kind, first_device
+from convtune.tuning.fleet import Fleet, LocalFleet
+from convtune.tuning.ledger import Ledger, TaskKind
+from convtune.tuning.placement import device_kind
 from convtune.tuning.scheduler import Scheduler
 from convtune.tuning.search import Search
-from convtune.tuning.tasks import Check, CompileOnly, SearchThenCheck, Task
-
-TaskKind = Callable[[Context, Bench, Case], Task]
+from convtune.tuning.tasks import Check, SearchThenCheck, Task
 
 
 class Session:
@@ -45,8 +48,9 @@ class Session:
         self._cleanup.callback(database.file.close)
         self._cleanup.callback(log.close)
         self.context = Context(settings, self.chooser, database, log, notes, observer or Observer())
-        self._benches: dict[DeviceKind, list[Bench]] = {}
-        self._uses_all_gpus = False
+        self._local = LocalFleet(self.context)
+        self._cleanup.callback(self._local.close)
+        self._targets: set[Target] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -70,8 +74,32 @@ class Session:
         return self._perform(list(distinct.values()), Search)
 
     def bench(self, case: Case) -> Bench:
-        """The device that a case, already amended by the flags, would run on."""
-        return self._open(self._device_kind(case))[0]
+        """The device of this machine that a case, already amended by the flags, would run on."""
+        return self._local.benches(self._device_kind(case, self._local, 1), 1)[0]
+
+    def causes(self, result: Result) -> list[Cause]:
+        """A result's failures by cause. Passes that earlier runs stored are evidence too."""
+        if not result.failures:
+            return []
+        tried = [
+            trial for each in result.problems for trial in (*each.trials, *each.stored_failures)
+        ]
+        known = {(trial.problem, config_name(trial)) for trial in tried}
+        stored = {(t.problem, config_name(t)): t for p in result.problems for t in self._passes(p)}
+        return find_causes([*tried, *(trial for key, trial in stored.items() if key not in known)])
+
+    def _passes(self, result: ProblemResult) -> list[Trial]:
+        places = {Place.of(result.problem, t) for t in self._targets if t.label == result.device}
+        with suppress(DatabaseError):  # `run` works without a database.
+            return [
+                each.trial
+                for place in places
+                for each in self.context.database.trials(place)
+                if each.trial.status is Status.PASS
+                and (solver := self.chooser.registry.get(each.trial.solver))
+                and solver.source_digest == each.source
+            ]
+        return []
 
     def _tunes_first(self, case: Case) -> bool:
         is_enforced = self.settings.enforce in (Enforce.SEARCH, Enforce.SEARCH_DB_UPDATE)
@@ -81,82 +109,50 @@ class Session:
         return (SearchThenCheck if self._tunes_first(case) else Check)(context, bench, case)
 
     def _perform(self, cases: Sequence[Case], task_kind: TaskKind) -> Result:
+        check_requests(self.settings, self.chooser.registry)
         cases = self._own_shard(list(dict.fromkeys(cases)))
-        self._uses_all_gpus = len(cases) > 1 and ":" not in self.settings.device
-        results: dict[Case, ProblemResult] = {}
-
-        def finish(case: Case, result: ProblemResult) -> None:
-            results[case] = result
-            self.context.observer.problem_ended(result)
-
-        def make_task(bench: Bench, case: Case) -> Task:
-            task = task_kind(self.context, bench, case)
-            return (
-                CompileOnly(self.context, bench, case, task) if self.settings.compile_only else task
-            )
-
+        problems = len({case.problem for case in cases})
+        fleet, ledger = self._fleet, Ledger(self.context, task_kind)
         self.context.observer.run_started(len(cases))
         by_kind: dict[DeviceKind, list[Case]] = {}
         for case in cases:
             try:
-                kind = self._device_kind(case)
-                self._open(kind)
+                kind = self._device_kind(case, fleet, problems)
+                if kind not in by_kind:
+                    fleet.benches(kind, problems)
                 by_kind.setdefault(kind, []).append(case)
             except UnavailableError as reason:
-                finish(case, ProblemResult(case.problem, reason=str(reason)))
+                ledger.finish(case, ProblemResult(case.problem, reason=str(reason)))
         for kind, theirs in by_kind.items():
-            benches = self._with_other_gpus() if kind is DeviceKind.GPU else self._open(kind)
-            Scheduler(theirs, benches, make_task, finish).run()
-        return Result([results[case] for case in cases], self.settings.allow_failures)
+            benches = fleet.opened(kind)
+            self._targets.update(bench.target for bench in benches)
+            Scheduler(theirs, benches, ledger, fleet.drop).run()
+        result = Result([ledger.results[case] for case in cases], self.settings.allow_failures)
+        explain_missing_captures(self.settings, result, self.context.notes)
+        return result
+
+    @functools.cached_property
+    def _fleet(self) -> Fleet:
+        if not self.settings.ray:
+            return self._local
+        from convtune.tuning.ray_fleet import RayFleet
+
+        fleet = RayFleet(self.context, self.settings.ray)
+        self._cleanup.callback(fleet.close)
+        return fleet
 
     def _own_shard(self, cases: list[Case]) -> list[Case]:
+        """By problem, so that rival configs are timed on one machine."""
         if not self.settings.shard:
             return cases
         part, parts = self.settings.shard
-        if part > len(cases):
-            self.context.notes.warn(f"shard {part}/{parts} of {len(cases)} problems is empty")
-        return cases[part - 1 :: parts]
+        problems = list(dict.fromkeys(case.problem for case in cases))
+        if part > len(problems):
+            self.context.notes.warn(f"shard {part}/{parts} of {len(problems)} problems is empty")
+        own = set(problems[part - 1 :: parts])
+        return [case for case in cases if case.problem in own]
 
-    def _device_kind(self, case: Case) -> DeviceKind:
+    def _device_kind(self, case: Case, fleet: Fleet, problems: int) -> DeviceKind:
         solver = self.chooser.named_solver(case)
-        return device_kind(solver, self.settings, lambda: self._why_no_gpu, self.context.notes)
-
-    @functools.cached_property
-    def _why_no_gpu(self) -> str | None:
-        if reason := why_no_gpu():
-            return reason
-        try:
-            self._open(DeviceKind.GPU)
-        except UnavailableError as error:
-            return str(error)
-        return None
-
-    def _open(self, kind: DeviceKind) -> list[Bench]:
-        if kind not in self._benches:
-            if self.settings.reference == "gpu" and (reason := why_no_gpu()):
-                raise UnavailableError(f"-pv_with_gpu asks for a GPU, but {reason}")
-            device = first_device(kind, self.settings)
-            self._benches[kind] = [self._adopt(Bench(device, self.settings, self._uses_all_gpus))]
-        return self._benches[kind]
-
-    def _with_other_gpus(self) -> list[Bench]:
-        benches = self._open(DeviceKind.GPU)
-        count = benches[0].device_count if self._uses_all_gpus else 1
-
-        def open_gpu(index: int) -> Bench:
-            return Bench(replace(benches[0].device, index=index), self.settings, share_cores=True)
-
-        with ThreadPoolExecutor(count) as threads:
-            opening = [threads.submit(open_gpu, index) for index in range(len(benches), count)]
-        for future in opening:
-            try:
-                benches.append(self._adopt(future.result()))
-            except UnavailableError as reason:
-                self.context.notes.warn(f"going on without a GPU: {reason}")
-        return benches
-
-    def _adopt(self, bench: Bench) -> Bench:
-        self._cleanup.callback(bench.close)
-        self.context.log.toolchain(bench.target)
-        self.context.observer.device_opened(str(bench.device), bench.target)
-        return bench
+        why_no_gpu = functools.partial(fleet.why_no_gpu, problems)
+        return device_kind(solver, self.settings, why_no_gpu, self.context.notes)

@@ -1,0 +1,143 @@
+"""A table's row as a dictionary: how one is made from a record, checked, and read back."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from convtune.case import Value
+from convtune.formats import read_case, write_config
+from convtune.problem import Problem
+from convtune.results import schema
+from convtune.results.records import Place, StoredTrial, Winner
+from convtune.trial import Fault, Status, Trial
+
+Row = dict[str, Any]
+Key = tuple[str, ...]
+
+# One spelling, so that the order of the text is the order of time.
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}\+00:00")
+
+
+def key_of(table: str, row: Mapping[str, Any]) -> Key:
+    return tuple(row[name] for name in schema.key_columns(table))
+
+
+def place_of(row: Mapping[str, Any]) -> Place:
+    return Place(row["problem"], row["device"], row["toolchain"])
+
+
+def trial_row(stored: StoredTrial) -> Row:
+    trial = stored.trial
+    return {
+        **stored.place._asdict(),
+        **trial.to_json(),
+        "source": stored.source,
+        "perf_config": write_config(trial.perf_config),
+        "config": json.dumps(dict(trial.perf_config)),
+        "seed": str(trial.seed),
+        "error_map": trial.error_map,
+        "is_default": stored.is_default,
+        "is_from_search": stored.is_from_search,
+        "recorded_at": _now(),
+    }
+
+
+def winner_row(winner: Winner) -> Row:
+    trial = winner.stored.trial
+    return {
+        **winner.stored.place._asdict(),
+        "solver": trial.solver,
+        "source": winner.stored.source,
+        "perf_config": write_config(trial.perf_config),
+        "rivals": json.dumps(winner.rivals, sort_keys=True),
+        "default_solver": winner.default_solver or trial.solver,
+        "recorded_at": _now(),
+    }
+
+
+def baseline_row(place: Place, time_us: float, noise_us: float | None) -> Row:
+    return {**place._asdict(), "time_us": time_us, "noise_us": noise_us, "recorded_at": _now()}
+
+
+def read_trial(row: Mapping[str, Any]) -> StoredTrial:
+    """Raises ValueError or TypeError for a damaged row, as do the functions below."""
+    trial = Trial(
+        read_problem(row["problem"]),
+        row["conv_config"],
+        row["solver"],
+        _read_object(row, "config", Value),
+        Status(row["status"]),
+        Fault(row["fault"]) if row["fault"] else None,
+        row["detail"],
+        row["time_us"],
+        row["repro"],
+        int(row["seed"]),
+        row["noise_us"],
+        row["launches"],
+        row["error_map"],
+    )
+    flags = bool(row["is_default"]), bool(row["is_from_search"])
+    return StoredTrial(place_of(row), row["source"], trial, *flags)
+
+
+def read_winner(row: Mapping[str, Any]) -> Winner:
+    """From a winner's row joined with its trial's."""
+    return Winner(read_trial(row), _read_object(row, "rivals", int), row["default_solver"])
+
+
+@functools.lru_cache(maxsize=4096)
+def read_problem(text: str) -> Problem:
+    return read_case(text).problem
+
+
+def checked(table: str, fields: Mapping[str, Any]) -> Row:
+    """A row from another file, once it is known to be one that convtune could have written."""
+    columns = schema.columns(table)
+    if odd := sorted(fields.keys() ^ {column.name for column in columns}):
+        raise ValueError(f"the field {odd[0]} is {'unknown' if odd[0] in fields else 'missing'}")
+    row: Row = {column.name: _checked_value(column, fields[column.name]) for column in columns}
+    if not _MOMENT.fullmatch(row["recorded_at"]):
+        raise ValueError("recorded_at is not a time such as 2025-01-31T09:30:00.000000+00:00")
+    read_problem(row["problem"])
+    if table == "winners":
+        _read_object(row, "rivals", int)
+    if table == "trials":
+        trial = read_trial(row).trial
+        if write_config(trial.perf_config) != row["perf_config"]:
+            raise ValueError("config and perf_config disagree")
+        if trial.status is Status.PASS and trial.time_us is None:
+            raise ValueError("a trial that passed has no time_us")
+    return row
+
+
+def storable(value: object) -> object:
+    """A file name that is not UTF-8 reaches Python with surrogates, which SQLite refuses."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def _checked_value(column: schema.Column, value: Any) -> object:
+    if value is None and not column.is_required:
+        return None
+    if column.type == "TEXT":
+        if not isinstance(value, str):
+            raise ValueError(f"{column.name} must be text, not {value!r:.40}")
+        return storable(value)
+    is_real = column.type == "REAL"
+    if not isinstance(value, int | float if is_real else int) or not 0 <= value < 2**63:
+        kind = "a number" if is_real else "a whole number"
+        raise ValueError(f"{column.name} must be {kind}, 0 or more, not {value!r:.40}")
+    return float(value) if is_real else int(value)
+
+
+def _read_object(row: Mapping[str, Any], name: str, kind: Any) -> dict[str, Any]:
+    fields = json.loads(row[name])
+    if not isinstance(fields, dict) or not all(isinstance(each, kind) for each in fields.values()):
+        raise ValueError(f"{name} is not a JSON object of plain values")
+    return fields
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")

@@ -1,0 +1,83 @@
+"""Tells the results that still count from those that are stale or superseded."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from convtune.results.contents import Contents
+from convtune.results.records import Place
+from convtune.results.rows import Row, place_of
+
+
+class Generation(NamedTuple):
+    """What one version of one solver did at one place."""
+
+    place: Place
+    solver: str
+    source: str
+
+    @classmethod
+    def of(cls, row: Row) -> "Generation":
+        return cls(place_of(row), row["solver"], row["source"])
+
+
+@dataclass(frozen=True)
+class Present:
+    """What this machine has now. Nothing is known of another device, or of a solver not loaded."""
+
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """Each loaded solver's digest."""
+    toolchains: Mapping[str, str] = field(default_factory=dict)
+    """By the device's label."""
+
+    def why_stale(self, generation: Generation) -> str | None:
+        place, solver, source = generation
+        if self.sources.get(solver, source) != source:
+            return "stale: the solver's source has changed"
+        if self.toolchains.get(place.device, place.toolchain) != place.toolchain:
+            return f"stale: this device's toolchain is now {self.toolchains[place.device]}"
+        return None
+
+
+def superseded(trials: list[Row], successors: list[Row]) -> set[Generation]:
+    """The generations of `trials` after which another of `successors` searched the same thing."""
+    last_seen: dict[Generation, str] = defaultdict(str)
+    for row in trials:
+        generation = Generation.of(row)
+        last_seen[generation] = max(last_seen[generation], row["recorded_at"])
+    last_search: dict[tuple[str, str, str], str] = defaultdict(str)
+    for row in successors:
+        if row["is_from_search"]:
+            line = _line(Generation.of(row))
+            last_search[line] = max(last_search[line], row["recorded_at"])
+    return {each for each, moment in last_seen.items() if moment < last_search[_line(each)]}
+
+
+def obsolete(contents: Contents, present: Present) -> dict[Generation, str]:
+    """What `db prune` removes, each with the reason."""
+    generations = map(Generation.of, contents.trials)
+    reasons = {each: reason for each in generations if (reason := present.why_stale(each))}
+    fresh = [row for row in contents.trials if Generation.of(row) not in reasons]
+    # A search that was killed, or found nothing, is no reason to give up an older winner.
+    won_at: dict[Place, str] = defaultdict(str)
+    for row in contents.winners:
+        if Generation.of(row) not in reasons:
+            won_at[place_of(row)] = max(won_at[place_of(row)], row["recorded_at"])
+    finished = [row for row in fresh if row["recorded_at"] <= won_at[place_of(row)]]
+    return reasons | dict.fromkeys(superseded(fresh, finished), "superseded by a later tuning")
+
+
+def rows_of(contents: Contents, generations: Mapping[Generation, str]) -> Contents:
+    """Their trials and winners, and the baselines that would be left with no trial."""
+    kept = {place_of(row) for row in contents.trials if Generation.of(row) not in generations}
+    emptied = {each.place for each in generations} - kept
+    return contents.where(
+        lambda table, row: (
+            place_of(row) in emptied if table == "baselines" else Generation.of(row) in generations
+        )
+    )
+
+
+def _line(generation: Generation) -> tuple[str, str, str]:
+    return generation.place.problem, generation.place.device, generation.solver
