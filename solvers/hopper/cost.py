@@ -5,74 +5,100 @@ from math import prod
 
 from convtune.problem import Direction, Problem
 from convtune.solvers.hopper.operands import Operands
-from convtune.solvers.hopper.plan import OPERAND_BYTES, SLAB_ROWS, Plan, Sweep, ceil_div
+from convtune.solvers.hopper.plan import (
+    OPERAND_BYTES,
+    PARTIAL_BYTES,
+    SLAB_ROWS,
+    Plan,
+    Sweep,
+    ceil_div,
+)
+from convtune.solvers.hopper.planning import slab_role
+
+_CACHE_LINE_ELEMENTS = 64
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Bytes a cycle, or cycles. Fitted to timings on an H200."""
+    """Fitted to timings on an H200, with a cycle counted as 1/1700 of a microsecond."""
 
-    multiplies: float = 2048
-    shared_memory: float = 128
-    load_per_unit: float = 55
-    load_per_card: float = 5400
-    store_per_unit: float = 30
-    memory: float = 2500
-    load_latency: float = 1200
-    stage: float = 100
-    chunk: float = 250
-    job: float = 300
-    launch: float = 3000
-    sharpness: float = 5
+    # Each cycle: products and bytes for one multiprocessor, then bytes for the whole card.
+    products: float = 2700
+    shared_bytes: float = 220
+    load_bytes: float = 160
+    store_bytes: float = 20
+    cache_bytes: float = 9400
+    memory_bytes: float = 2300
+    partial_bytes: float = 1700
+    # Cycles.
+    load_latency: float = 1400
+    stage: float = 20
+    chunk: float = 50
+    job: float = 100
+    launch: float = 3200
+    crowded_launch: float = 810
+    """More for the launch that sums partials, if the main one leaves it no registers to wait in."""
+    # Factors.
+    narrow_rows: float = 1
+    """The exponent by which a row of under 128 bytes costs TMA more than its share."""
+    ragged_rows: float = 1.7
+    """The cost of a row that straddles cache lines."""
+    sharpness: float = 3
     """Of the soft maximum: limits that are nearly equal get in each other's way."""
 
 
+H200_RATES = Rates()
+
+
 def estimate_cycles(
-    problem: Problem, operands: Operands, plan: Plan, rates: Rates = Rates()
+    problem: Problem, operands: Operands, plan: Plan, rates: Rates = H200_RATES
 ) -> float:
     pipeline, schedule = plan.pipeline, plan.schedule
     tiles = ceil_div(schedule.tiles, schedule.programs)
     jobs = tiles * schedule.phases
     stages = _stages_of_busiest(problem, plan, tiles)
-    panels = stages * pipeline.halo.taps
-    loaded_panels = pipeline.panel_stages if pipeline.resident else panels
-    loaded = stages * pipeline.slab_stage_bytes + loaded_panels * pipeline.panel_bytes
-    stored = jobs * pipeline.tile_slabs * SLAB_ROWS * pipeline.block_n * pipeline.result_bytes
+    panels = stages * pipeline.halo.panels
+    slab_bytes = stages * pipeline.slab_stage_bytes
+    panel_bytes = (pipeline.panel_stages if pipeline.resident else panels) * pipeline.panel_bytes
+    job_bytes = pipeline.tile_slabs * SLAB_ROWS * pipeline.block_n * pipeline.result_bytes
 
-    products = panels * pipeline.tile_slabs * SLAB_ROWS * pipeline.block_k
-    instruction_width = pipeline.instruction_shape[1]
-    read = products * pipeline.block_n * (1 / SLAB_ROWS + 1 / instruction_width) * OPERAND_BYTES
+    products = panels * pipeline.tile_slabs * SLAB_ROWS * pipeline.block_k * pipeline.block_n
+    operand_bytes = products * (1 / SLAB_ROWS + 1 / pipeline.instruction_shape[1]) * OPERAND_BYTES
     multiplying = max(
-        products * pipeline.block_n / rates.multiplies,
-        (read + loaded + 2 * stored) / rates.shared_memory,
+        products / rates.products,
+        (operand_bytes + slab_bytes + panel_bytes + 2 * jobs * job_bytes) / rates.shared_bytes,
     )
-    busy_units = schedule.tiles / tiles
-    # TMA moves a short row no faster than a full one.
-    narrowness = (SLAB_ROWS / pipeline.block_k) ** 0.5
-    loading = loaded * narrowness / min(rates.load_per_unit, rates.load_per_card / busy_units)
-    waiting = stages * rates.load_latency / (pipeline.slab_stages - 1)
     epilogue = rates.job + pipeline.slabs * pipeline.slab_chunks * rates.chunk
-    turns_share = ceil_div(jobs, pipeline.teams) / jobs
-    working = (multiplying + panels * rates.stage + jobs * epilogue) * turns_share
-    traffic = _main_traffic(problem, operands, plan) / rates.memory
+    own_jobs = ceil_div(jobs, pipeline.teams)
+    one_team = own_jobs * ((multiplying + panels * rates.stage) / jobs + epilogue)
 
-    limits = (multiplying, loading, waiting, working, stored / rates.store_per_unit, traffic)
+    loaded = slab_bytes * _row_cost(problem, operands, plan, rates) + panel_bytes
+    limits = (
+        multiplying,
+        one_team,
+        stages / pipeline.lookahead * rates.load_latency,
+        loaded / rates.load_bytes + (jobs - 1) * job_bytes / rates.store_bytes,
+        loaded * schedule.tiles / tiles / rates.cache_bytes,
+        _needed_bytes(problem, operands) / rates.memory_bytes,
+    )
     steady = sum(limit**rates.sharpness for limit in limits) ** (1 / rates.sharpness)
-    draining = stored / jobs / rates.store_per_unit
-    return float(steady + draining + rates.launch + _repacking(problem, operands, plan, rates))
+    last_store = job_bytes / rates.store_bytes
+    return float(rates.launch + steady + last_store + _repacking(problem, operands, plan, rates))
 
 
 def _stages_of_busiest(problem: Problem, plan: Plan, tiles: int) -> float:
+    parts = tiles * ceil_div(plan.summed_parts, plan.schedule.splits)
     if problem.direction is Direction.WRW:
-        return tiles * ceil_div(plan.boxes, plan.schedule.splits)
+        return parts
     sweeps = [sweep for axis, sweep in enumerate(plan.sweeps) if axis != plan.pipeline.halo.axis]
     taps = prod(sum(phase.taps for phase in sweep.phases) for sweep in sweeps)
-    # Some program's first tiles all lie inside the image, and skip nothing.
+    # Some program's first tile lies inside the image, and skips nothing.
     skipped = (1 - prod(map(_share_inside, sweeps))) * (1 - 1 / tiles)
-    return tiles * taps * (1 - skipped) * ceil_div(plan.channel_blocks, plan.schedule.splits)
+    return parts * taps * (1 - skipped)
 
 
 def _share_inside(sweep: Sweep) -> float:
+    """About how many of an axis's taps reach more than padding."""
     if not sweep.skips_padding:
         return 1
     overhangs = [
@@ -84,21 +110,31 @@ def _share_inside(sweep: Sweep) -> float:
     return max(0.1, 1 - sum(overhangs) / len(overhangs) / (sweep.positions * sweep.stride))
 
 
-def _main_traffic(problem: Problem, operands: Operands, plan: Plan) -> float:
+def _row_cost(problem: Problem, operands: Operands, plan: Plan, rates: Rates) -> float:
+    """What a slab's byte costs TMA, against one of a whole cache line."""
+    block_k, pixel = plan.pipeline.block_k, operands.axes[-1]
+    stride = pixel.x_stride if slab_role(problem) == "x" else pixel.y_stride
+    narrowness: float = (_CACHE_LINE_ELEMENTS / block_k) ** rates.narrow_rows
+    return narrowness * (rates.ragged_rows if stride % block_k else 1)
+
+
+def _needed_bytes(problem: Problem, operands: Operands) -> float:
     elements = sum(packing.count for packing in operands.packings.values())
-    if problem.direction is not Direction.BWD:
-        # A stride may pass over most of x.
-        read = prod(min(1, axis.window / axis.stride) for axis in problem.axes)
-        elements -= round(operands.packings["x"].count * (1 - read))
-    return elements * OPERAND_BYTES
+    # A stride may pass over most of x.
+    unread = 1 - prod(min(1, axis.window / axis.stride) for axis in problem.axes)
+    if problem.direction is Direction.BWD:
+        unread = 0
+    return (elements - operands.packings["x"].count * unread) * OPERAND_BYTES
 
 
 def _repacking(problem: Problem, operands: Operands, plan: Plan, rates: Rates) -> float:
     cycles = 0.0
     for role, packing in operands.packings.items():
-        splits = plan.schedule.splits if role == problem.result_role else 1
-        if splits > 1 or not packing.is_identity:
-            packed_bytes = splits * plan.pipeline.result_bytes if splits > 1 else OPERAND_BYTES
-            moved = packing.count * packed_bytes + packing.tensor.nbytes
-            cycles += rates.launch + moved / rates.memory
+        if role == problem.result_role and plan.schedule.splits > 1:
+            partials = packing.count * plan.schedule.splits * PARTIAL_BYTES
+            cycles += rates.launch + partials / rates.partial_bytes
+            cycles += rates.crowded_launch * (plan.pipeline.warpgroups > 1)
+        elif not packing.is_identity:
+            moved = packing.count * OPERAND_BYTES + packing.tensor.nbytes
+            cycles += rates.launch + moved / rates.memory_bytes
     return cycles

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from convtune.problem import Tensor
-from convtune.solvers.hopper.plan import ceil_div
+from convtune.solvers.hopper.plan import OPERAND_BYTES, PARTIAL_BYTES, ceil_div
 
-_LARGEST_BLOCK = 4096
-_SMALLEST_BLOCK = 512
-_WANTED_PROGRAMS = 256
-_TRANSPOSED_RUN = 64
+_BLOCK_BYTES = 16 << 10
+"""What a program reads, if the tensor is large."""
+_VECTOR_BYTES = 16 * 128
+"""What a program's threads read with one instruction each."""
+_WANTED_PROGRAMS = 128
+_SHORTEST_RUN = 32
 """Neighbours that a block takes along the packed tensor's fastest axis before any other."""
 
 
@@ -95,11 +97,12 @@ class Packing:
 
     def copy(self, splits: int = 1) -> Copy:
         axes, edges = self._merged()
-        split_block = _power_of_two(splits)
-        elements = _power_of_two(ceil_div(self.count * split_block, 2 * _WANTED_PROGRAMS))
-        elements = min(max(elements, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-        # However many the splits, a block reads whole sectors of each.
-        blocks = _choose_blocks(axes, max(elements // split_block, 16))
+        itemsize = PARTIAL_BYTES if splits > 1 else OPERAND_BYTES
+        block_bytes = self.count * splits * itemsize // _WANTED_PROGRAMS
+        block_bytes = min(max(block_bytes, _VECTOR_BYTES), _BLOCK_BYTES)
+        blocks = _choose_blocks(axes, max(block_bytes // (splits * itemsize), _SHORTEST_RUN))
+        # Threads that a short block leaves idle each take a share of the splits.
+        split_block = max(_VECTOR_BYTES // (prod(blocks) * itemsize), 1) if splits > 1 else 1
         counts = [ceil_div(axis.size, block) for axis, block in zip(axes, blocks, strict=True)]
         return Copy(
             tuple(
@@ -116,7 +119,7 @@ class Packing:
             packed_count=self.count,
             splits=splits,
             split_block=split_block,
-            is_wide=max(self.count * split_block, self.tensor.numel) >= 2**30,
+            is_wide=max(self.count * (splits + split_block), self.tensor.numel) >= 2**30,
         )
 
     def _overhangs(self, letter: str) -> bool:
@@ -155,15 +158,11 @@ def _choose_blocks(axes: list[CopyAxis], elements: int) -> list[int]:
     blocks = [1] * len(axes)
 
     def grow(index: int, limit: int) -> None:
-        while blocks[index] < min(axes[index].size, limit) and prod(blocks) < elements:
+        while blocks[index] < min(axes[index].size, limit) and 2 * prod(blocks) <= elements:
             blocks[index] *= 2
 
-    grow(len(axes) - 1, _TRANSPOSED_RUN)
+    grow(len(axes) - 1, _SHORTEST_RUN)
     grow(min(range(len(axes)), key=lambda index: axes[index].stored_stride), elements)
     for index in reversed(range(len(axes))):
         grow(index, elements)
     return blocks
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -17,9 +17,12 @@ from math import prod
 
 SLAB_ROWS = 64
 OPERAND_BYTES = 2
+PARTIAL_BYTES = 4
 STORE_ROW_BYTES = 128
 """The widest row that one swizzled TMA store can move."""
 _BARRIER_BYTES = 1024
+_REGISTERS_BESIDE_SUMS = 32
+"""For addresses, counters and the chunk on its way out."""
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -75,13 +78,19 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Halo:
-    """A tile's slabs lie in a row along one axis, so that axis's taps can share their loads."""
+    """Lets several panels share one stage of slabs, where windows overlap along an axis.
+
+    A stage holds consecutive rows of the source. With its j-th panel, a tile's i-th slab is row
+    `i * slab_step + j * panel_step`. Slabs are positions and panels are taps, or the other way
+    round for backward weights. The defaults describe no sharing.
+    """
 
     axis: int = -1
-    taps: int = 1
-    stride: int = 1
-    spacing: int = 0
-    tap_step: int = 0
+    panels: int = 1
+    slab_step: int = 1
+    panel_step: int = 0
+    tap_step: int = 1
+    """As in the axis's `Sweep`."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +128,7 @@ class Pipeline:
     def loaded_slabs(self) -> int:
         """The slabs of one stage."""
         halo = self.halo
-        return (self.tile_slabs - 1) * halo.stride + (halo.taps - 1) * halo.spacing + 1
+        return (self.tile_slabs - 1) * halo.slab_step + (halo.panels - 1) * halo.panel_step + 1
 
     @property
     def slab_stage_bytes(self) -> int:
@@ -128,6 +137,13 @@ class Pipeline:
     @property
     def panel_bytes(self) -> int:
         return self.block_n * self.block_k * OPERAND_BYTES
+
+    @property
+    def lookahead(self) -> float:
+        """How many stages can be on their way while one is multiplied."""
+        if self.resident:
+            return self.slab_stages - 1
+        return min(self.slab_stages - 1, (self.panel_stages - 1) / self.halo.panels)
 
     @property
     def store_columns(self) -> int:
@@ -145,8 +161,9 @@ class Pipeline:
         return [16, min(self.block_n, widest), 16]
 
     @property
-    def accumulator_registers(self) -> int:
-        return self.slabs * self.block_n // 2
+    def consumer_registers(self) -> int:
+        """What each thread needs at least."""
+        return self.slabs * self.block_n // 2 + _REGISTERS_BESIDE_SUMS
 
     @property
     def shared_bytes(self) -> int:
@@ -175,6 +192,10 @@ class Schedule:
         """Each is a job for every phase."""
         return prod((self.column_blocks, self.row_tiles, self.groups, self.splits))
 
+    @property
+    def jobs(self) -> int:
+        return self.tiles * self.phases
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -183,8 +204,8 @@ class Plan:
     sweeps: tuple[Sweep, ...]
     channel_blocks: int
     """The source's channels, in blocks of `block_k`."""
-    boxes: int
-    """The boxes of pixels, over all axes."""
+    summed_parts: int
+    """What splits share out: channel blocks, or the stages of backward weights."""
 
     @property
     def rank(self) -> int:

@@ -8,6 +8,7 @@ from convtune.problem import Direction, Problem, Role
 from convtune.solvers.hopper.operands import Operands, lay_out, why_cannot_fold
 from convtune.solvers.hopper.plan import (
     OPERAND_BYTES,
+    PARTIAL_BYTES,
     SLAB_ROWS,
     Halo,
     Pipeline,
@@ -21,9 +22,6 @@ from convtune.target import Target
 
 _MOST_TMA_AXES = 5
 _MOST_PANELS = 32
-_PARTIAL_BYTES = 4
-_REGISTERS_BESIDE_SUMS = 32
-"""For addresses, counters and the chunk on its way out."""
 
 
 class Registers(NamedTuple):
@@ -34,7 +32,7 @@ class Registers(NamedTuple):
     producer: int
 
 
-REGISTERS = {1: Registers(128, 216, 40), 2: Registers(168, 232, 40), 3: Registers(128, 160, 32)}
+REGISTERS = {1: Registers(136, 232, 40), 2: Registers(168, 232, 40), 3: Registers(128, 160, 32)}
 """By the number of consumer warpgroups."""
 
 
@@ -56,7 +54,6 @@ class Knobs:
     splits: int
     resident: bool
     halo: bool
-    box: str
     fold: str
 
 
@@ -73,24 +70,19 @@ def make_plan(problem: Problem, knobs: Knobs, target: Target) -> Plan:
     channel_blocks = ceil_div(operands.channels[slab_role(problem)], knobs.block_k)
     pipeline = _pipeline(problem, knobs, sweeps, channel_blocks, target)
 
-    cut = cut_into_boxes(
-        sweeps,
-        knobs.box,
-        tile_boxes=1 if is_weights else pipeline.tile_slabs,
-        halo_axis=pipeline.halo.axis,
-        skip_padding=not (is_weights or knobs.resident),
-    )
+    halo = pipeline.halo
+    run = halo.panels if is_weights else pipeline.tile_slabs
+    cut = cut_into_boxes(sweeps, run, halo.axis, skip_padding=not (is_weights or knobs.resident))
     if cut is None:
         raise InvalidConfigError("no box of 64 pixels is within TMA's limits on strides")
     sweeps, boxes = cut
-    slabs, summed = (
-        (operands.taps * channel_blocks, boxes) if is_weights else (boxes, channel_blocks)
-    )
-    if knobs.splits > summed:
-        raise InvalidConfigError(f"the sum has only {summed} parts to split")
+    slabs = operands.taps * channel_blocks if is_weights else boxes
+    summed_parts = boxes // run if is_weights else channel_blocks
+    if knobs.splits > summed_parts:
+        raise InvalidConfigError(f"the sum has only {summed_parts} parts to split")
     _check_rank(problem, knobs, operands)
     schedule = _schedule(problem, knobs, ceil_div(slabs, pipeline.tile_slabs), sweeps, target)
-    return Plan(pipeline, schedule, sweeps, channel_blocks, boxes)
+    return Plan(pipeline, schedule, sweeps, channel_blocks, summed_parts)
 
 
 def _check_knobs(problem: Problem, knobs: Knobs) -> None:
@@ -98,10 +90,8 @@ def _check_knobs(problem: Problem, knobs: Knobs) -> None:
         raise InvalidConfigError(reason)
     if knobs.ping_pong and knobs.warpgroups != 2:
         raise InvalidConfigError("ping_pong takes two warpgroups")
-    if problem.direction is Direction.WRW and (
-        knobs.halo or knobs.resident or knobs.block_k != SLAB_ROWS
-    ):
-        raise InvalidConfigError(f"backward weights needs halo=0, resident=0, block_k={SLAB_ROWS}")
+    if problem.direction is Direction.WRW and (knobs.resident or knobs.block_k != SLAB_ROWS):
+        raise InvalidConfigError(f"backward weights needs resident=0 and block_k={SLAB_ROWS}")
     if knobs.resident and (knobs.splits > 1 or problem.groups > 1):
         raise InvalidConfigError("a resident filter needs one split and one group")
 
@@ -118,40 +108,56 @@ def _check_rank(problem: Problem, knobs: Knobs, operands: Operands) -> None:
 def _pipeline(
     problem: Problem, knobs: Knobs, sweeps: tuple[Sweep, ...], channel_blocks: int, target: Target
 ) -> Pipeline:
-    halo = find_halo(sweeps) if knobs.halo else Halo()
-    if halo is None:
-        raise InvalidConfigError("no windows overlap, so there is no halo to share")
-    pipeline = Pipeline(
+    shape = Pipeline(
         warpgroups=knobs.warpgroups,
         teams=2 if knobs.ping_pong else 1,
         slabs=knobs.slabs,
         block_n=knobs.block_n,
         block_k=knobs.block_k,
-        slab_stages=knobs.stages,
-        panel_stages=_resident_taps(sweeps) * channel_blocks if knobs.resident else knobs.stages,
+        slab_stages=0,
+        panel_stages=_resident_taps(sweeps) * channel_blocks if knobs.resident else 0,
         resident=knobs.resident,
         store_buffers=knobs.store_buffers,
-        result_bytes=_PARTIAL_BYTES if knobs.splits > 1 else OPERAND_BYTES,
-        halo=halo,
+        result_bytes=PARTIAL_BYTES if knobs.splits > 1 else OPERAND_BYTES,
+        halo=_halo(problem, knobs, sweeps),
         transposed_slabs=problem.direction is Direction.WRW,
         transposed_panel=problem.direction is Direction.FWD,
     )
-    spare = target.shared_memory - pipeline.shared_bytes
-    if spare < 0:
+    registers = REGISTERS[knobs.warpgroups].consumer
+    if shape.consumer_registers > registers:
+        raise InvalidConfigError(f"the sums would not fit in {registers} registers")
+    if shape.panel_stages > _MOST_PANELS:
+        raise InvalidConfigError(f"the filter takes more than {_MOST_PANELS} panels")
+    pipeline = with_stages(shape, knobs.stages, target)
+    if pipeline.shared_bytes > target.shared_memory:
         raise InvalidConfigError(
             f"needs {pipeline.shared_bytes:,} bytes of shared memory,"
             f" and the card has {target.shared_memory:,}"
         )
-    if pipeline.panel_stages > _MOST_PANELS:
-        raise InvalidConfigError(f"the filter takes more than {_MOST_PANELS} panels")
-    registers = REGISTERS[knobs.warpgroups].consumer
-    if pipeline.accumulator_registers + _REGISTERS_BESIDE_SUMS > registers:
-        raise InvalidConfigError(f"the sums would not fit in {registers} registers")
-    if knobs.resident:
-        return pipeline
-    # With a halo, each stage of slabs meets several panels.
-    panels = min(knobs.stages * halo.taps, knobs.stages + spare // pipeline.panel_bytes)
-    return replace(pipeline, panel_stages=min(panels, _MOST_PANELS))
+    return pipeline
+
+
+def with_stages(pipeline: Pipeline, stages: int, target: Target) -> Pipeline:
+    """With a halo a stage meets several panels, and their ring takes what room there is."""
+    if pipeline.resident:
+        return replace(pipeline, slab_stages=stages)
+    bare = replace(pipeline, slab_stages=stages, panel_stages=0)
+    room = (target.shared_memory - bare.shared_bytes) // pipeline.panel_bytes
+    wanted = min(stages * pipeline.halo.panels, _MOST_PANELS)
+    return replace(bare, panel_stages=max(stages, min(wanted, room)))
+
+
+def _halo(problem: Problem, knobs: Knobs, sweeps: tuple[Sweep, ...]) -> Halo:
+    if not knobs.halo:
+        return Halo()
+    is_weights = problem.direction is Direction.WRW
+    halo = find_halo(sweeps, is_weights)
+    if halo is None:
+        raise InvalidConfigError("no windows overlap, so there is no halo to share")
+    taps = sweeps[halo.axis].phases[0].taps
+    if is_weights and taps != knobs.slabs * (1 if knobs.ping_pong else knobs.warpgroups):
+        raise InvalidConfigError(f"a halo needs a tile of {taps} slabs, one for each tap")
+    return halo
 
 
 def _resident_taps(sweeps: tuple[Sweep, ...]) -> int:

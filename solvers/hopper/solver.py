@@ -13,7 +13,6 @@ from convtune.solvers.base import Solver
 from convtune.solvers.hopper import ranking
 from convtune.solvers.hopper.operands import FOLDS, lay_out
 from convtune.solvers.hopper.planning import InvalidConfigError, Knobs, make_plan
-from convtune.solvers.hopper.sweeps import BOXES
 from convtune.target import Target
 
 _FEWEST_GROUP_CHANNELS = 16
@@ -35,11 +34,10 @@ class HopperSolver(Solver):
             "block_n": ranking.BLOCK_NS,
             "block_k": ranking.BLOCK_KS,
             "stages": range(2, ranking.MOST_STAGES + 1),
-            "store_buffers": (1, 2, 3, 4),
+            "store_buffers": (1, 2),
             "splits": range(1, ranking.MOST_SPLITS + 1),
             "resident": (False, True),
             "halo": (False, True),
-            "box": BOXES,
             "fold": FOLDS,
         }
     )

@@ -11,9 +11,8 @@ from convtune.solvers.hopper.plan import SLAB_ROWS, Halo, Phase, Sweep, ceil_div
 
 _LARGEST_TMA_STEP = 8
 _LARGEST_TMA_SPAN = 256
-
-BOXES = ("images", "pixels")
-"""Of the shapes that waste least, a box takes the one with most images, or the widest."""
+_ROWS_PER_STAGE = (4, 7, 5, 3, 2)
+"""For the halo of backward weights, best first."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -55,43 +54,53 @@ def _backward(axis: Axis, tap_stride: int) -> Sweep:
     )
 
 
-def find_halo(sweeps: tuple[Sweep, ...]) -> Halo | None:
-    """The axis along which neighbouring windows overlap most, if they do along any."""
-    halos = [
-        Halo(axis, sweep.phases[0].taps, sweep.stride, sweep.spacing, sweep.tap_step)
-        for axis, sweep in enumerate(sweeps)
-        if sweep.phase_count == 1 and sweep.phases[0].taps > sweep.stride
+def find_halo(sweeps: tuple[Sweep, ...], is_weights: bool) -> Halo | None:
+    """Along the axis where neighbouring windows overlap most, if they do along any."""
+    overlaps = [
+        sweep.phases[0].taps / sweep.stride if sweep.phase_count == 1 else 0 for sweep in sweeps
     ]
-    return max(halos, key=lambda halo: halo.taps / halo.stride, default=None)
+    if max(overlaps) <= 1:
+        return None
+    axis = overlaps.index(max(overlaps))
+    sweep = sweeps[axis]
+    if not is_weights:
+        return Halo(axis, sweep.phases[0].taps, sweep.stride, sweep.spacing, sweep.tap_step)
+    rows = min(_ROWS_PER_STAGE, key=lambda rows: round_up(sweep.positions, rows))
+    return Halo(axis, rows, sweep.spacing, sweep.stride, sweep.tap_step)
 
 
 @functools.lru_cache(maxsize=1024)
 def cut_into_boxes(
-    sweeps: tuple[Sweep, ...], style: str, tile_boxes: int, halo_axis: int, skip_padding: bool
+    sweeps: tuple[Sweep, ...], run: int, halo_axis: int, skip_padding: bool
 ) -> tuple[tuple[Sweep, ...], int] | None:
-    """The sweeps with their boxes, and the number of boxes. None if TMA allows no shape."""
+    """The sweeps with their boxes, and the number of boxes. None if TMA allows no shape.
+
+    Boxes are taken `run` at a time. With a halo, a run lies along its axis.
+    """
 
     def counts(shape: tuple[int, ...]) -> list[int]:
         return [
-            round_up(ceil_div(sweep.positions, box), tile_boxes if axis == halo_axis else 1)
+            round_up(ceil_div(sweep.positions, box), run if axis == halo_axis else 1)
             for axis, (sweep, box) in enumerate(zip(sweeps, shape, strict=True))
         ]
 
     def preference(shape: tuple[int, ...]) -> tuple[int, ...]:
-        images = shape[0] if style == "images" else 0
-        return (-prod(counts(shape)), images, *reversed(shape))
+        """Least waste, then the longest runs of memory."""
+        return (-prod(counts(shape)), *reversed(shape))
 
     shape = max(_box_shapes(sweeps, halo_axis), key=preference, default=None)
     if shape is None:
         return None
     boxes = counts(shape)
     total = prod(boxes)
+    # Boxes of nothing but images stay on one pixel, so that a tile's boxes skip the same taps.
+    stays_on_pixel = shape[0] == SLAB_ROWS
     fastest_first = sorted(
         range(len(sweeps)),
-        key=lambda axis: (axis != halo_axis, axis > 0 or style != "images", -axis),
+        key=lambda axis: (axis != halo_axis, axis > 0 or not stays_on_pixel, -axis),
     )
-    # The last tile's spare boxes must run off the end, where TMA drops them, and not wrap round.
-    boxes[fastest_first[-1]] += tile_boxes
+    # The last run's spare boxes must fall off the end, where TMA drops them, and not wrap round.
+    boxes[fastest_first[-1]] += run
     cut = list(sweeps)
     period = 1
     for axis in fastest_first:

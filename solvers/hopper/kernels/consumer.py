@@ -77,22 +77,26 @@ def _multiply(
     zeros = gl.full((_ROWS, pipeline.block_n), 0, gl.float32, layout)
     sums = [hopper.warpgroup_mma_init(zeros) for _ in unrolled(pipeline.slabs)]
     for stage in range(start, end):
-        first = wait_until_filled(slabs, stage) * pipeline.loaded_slabs + own_slab * halo.stride
-        for tap in gl.static_range(gl.constexpr(halo.taps)):
-            panel = _wait_for_panel(panels, stage * halo.taps + tap, pipeline)
+        first = wait_until_filled(slabs, stage) * pipeline.loaded_slabs + own_slab * halo.slab_step
+        for nth_panel in gl.static_range(gl.constexpr(halo.panels)):
+            panel = _wait_for_panel(panels, stage * halo.panels + nth_panel, pipeline)
             sums = [
                 hopper.warpgroup_mma(
-                    _slab(slabs, first + slab * halo.stride + tap * halo.spacing, pipeline),
+                    _slab(
+                        slabs, first + slab * halo.slab_step + nth_panel * halo.panel_step, pipeline
+                    ),
                     panel,
                     sums[slab],
                     is_async=True,
                 )
                 for slab in unrolled(pipeline.slabs)
             ]
-            if tap == 0 or not pipeline.resident:
+            if nth_panel == 0 or not pipeline.resident:
                 earlier = _wait_for(sums, pipeline.slabs)
                 sums = [hopper.warpgroup_mma_init(partial) for partial in earlier]
-                _release_previous(slabs, panels, stage, tap, (stage > start) | (tap > 0), pipeline)
+                _release_previous(
+                    slabs, panels, stage, nth_panel, (stage > start) | (nth_panel > 0), pipeline
+                )
     return sums
 
 
@@ -129,16 +133,16 @@ def _release_previous(
     slabs: Ring,
     panels: Ring,
     stage: gl.tensor,
-    tap: gl.constexpr,
+    nth_panel: gl.constexpr,
     condition: gl.tensor,
     pipeline: gl.constexpr,
 ) -> None:
-    """Frees what was last read by the products before those of this stage and tap."""
+    """Frees what was last read by the products before those of this stage's `nth_panel`."""
     sync_threads()
-    if tap == 0:
+    if nth_panel == 0:
         release_previous(slabs, stage, condition)
     if not pipeline.resident:
-        release_previous(panels, stage * pipeline.halo.taps + tap, condition)
+        release_previous(panels, stage * pipeline.halo.panels + nth_panel, condition)
 
 
 @gluon.jit

@@ -13,7 +13,7 @@ from convtune.solvers.hopper.kernels.jobs import (
     count_turns,
     in_group,
     job_of_turn,
-    share_of,
+    share_of_sum,
 )
 from convtune.solvers.hopper.kernels.overlap import follow_previous_launch
 from convtune.solvers.hopper.kernels.ring import Ring, begin_filling
@@ -43,7 +43,7 @@ def produce(
         job = job_of_turn(turn, plan)
         reaches = [_reach(job, plan, axis) for axis in unrolled(plan.rank)]
         corners = [_source_corner(job, slab, plan) for slab in unrolled(pipeline.loaded_slabs)]
-        first_block, end_block = share_of(plan.channel_blocks, job, plan)
+        first_block, end_block = share_of_sum(job, plan)
         counters = [gl.to_tensor(0) for _ in unrolled(plan.rank)]
         for _ in range(_count_taps(reaches)):
             tap, shifts = _tap_and_shifts(counters, reaches, plan)
@@ -57,7 +57,7 @@ def produce(
 
 @gluon.jit
 def count_stages(job: Job, plan: gl.constexpr) -> Any:
-    first_block, end_block = share_of(plan.channel_blocks, job, plan)
+    first_block, end_block = share_of_sum(job, plan)
     reaches = [_reach(job, plan, axis) for axis in unrolled(plan.rank)]
     return _count_taps(reaches) * (end_block - first_block)
 
@@ -177,9 +177,9 @@ def _load_panels(
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
     halo: gl.constexpr = pipeline.halo
-    if not pipeline.resident or stage * halo.taps < pipeline.panel_stages:
-        for shared_tap in gl.static_range(gl.constexpr(halo.taps)):
-            slot = begin_filling(panels, stage * halo.taps + shared_tap, pipeline.panel_bytes)
+    if not pipeline.resident or stage * halo.panels < pipeline.panel_stages:
+        for shared_tap in gl.static_range(gl.constexpr(halo.panels)):
+            slot = begin_filling(panels, stage * halo.panels + shared_tap, pipeline.panel_bytes)
             if pipeline.transposed_panel:
                 place = [job.first_column, tap + shared_tap * halo.tap_step, channel]
             else:

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from convtune.solvers.hopper.kernels.compat import unrolled
-
 
 class Job(NamedTuple):
     first_slab: gl.tensor
@@ -40,10 +38,10 @@ def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
 
 
 @gluon.jit
-def share_of(length: gl.constexpr, job: Job, plan: gl.constexpr) -> Any:
-    """The start and end of this job's split of a sum."""
-    least: gl.constexpr = length // plan.schedule.splits
-    longer: gl.constexpr = length % plan.schedule.splits
+def share_of_sum(job: Job, plan: gl.constexpr) -> Any:
+    """The start and end of this job's split."""
+    least: gl.constexpr = plan.summed_parts // plan.schedule.splits
+    longer: gl.constexpr = plan.summed_parts % plan.schedule.splits
     start = job.split * least + gl.minimum(job.split, longer)
     return start, start + least + (job.split < longer).to(gl.int32)
 
@@ -52,11 +50,6 @@ def share_of(length: gl.constexpr, job: Job, plan: gl.constexpr) -> Any:
 def box_position(box: gl.tensor, plan: gl.constexpr, axis: gl.constexpr) -> Any:
     sweep: gl.constexpr = plan.sweeps[axis]
     return box // sweep.box_period % sweep.boxes * sweep.box
-
-
-@gluon.jit
-def box_corner(box: gl.tensor, plan: gl.constexpr) -> Any:
-    return [box_position(box, plan, axis) for axis in unrolled(plan.rank)]
 
 
 @gluon.jit

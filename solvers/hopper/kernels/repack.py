@@ -24,11 +24,15 @@ def unpack(stored: tl.tensor, packed: tl.tensor, copy: tl.constexpr) -> None:
     split = tl.expand_dims(tl.arange(0, copy.split_block), copy.axes_after_split)
     if copy.is_wide:
         split = split.to(tl.int64)
-    parts = packed + split * copy.packed_count + tl.expand_dims(packed_offset, 0)
-    present = (split < copy.splits) & tl.expand_dims(in_packed, 0)
     follow_previous_launch()
-    values = tl.load(parts, present, other=0.0)
-    total = tl.sum(values, axis=0).to(stored.dtype.element_ty)
+    sums: tl.tensor = 0.0
+    for first_split in tl.static_range(
+        0, tl.constexpr(copy.splits), tl.constexpr(copy.split_block)
+    ):
+        offset = (first_split + split) * copy.packed_count + tl.expand_dims(packed_offset, 0)
+        present = (first_split + split < copy.splits) & tl.expand_dims(in_packed, 0)
+        sums += tl.load(packed + offset, present, other=0.0)
+    total = tl.sum(sums, axis=0).to(stored.dtype.element_ty)
     tl.store(stored + stored_offset, total, in_packed & in_stored)
 
 

@@ -26,7 +26,7 @@ def allocate_boxes(tensor_map: tma.tensor_descriptor, count: gl.constexpr) -> An
 @gluon.jit
 def allocate_barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Any:
     barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(count):
+    for index in range(count):
         mbarrier.init(barriers.index(index), count=arrivals)
     return barriers
 

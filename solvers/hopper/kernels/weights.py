@@ -13,11 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from convtune.solvers.hopper.kernels.compat import tma_load, unrolled
 from convtune.solvers.hopper.kernels.jobs import (
     Job,
-    box_corner,
+    box_position,
     count_turns,
     in_group,
     job_of_turn,
-    share_of,
+    share_of_sum,
 )
 from convtune.solvers.hopper.kernels.overlap import follow_previous_launch
 from convtune.solvers.hopper.kernels.ring import Ring, begin_filling
@@ -37,24 +37,19 @@ def produce(
     stage = 0
     for turn in range(turns):
         job = job_of_turn(turn, plan)
-        first_box, end_box = share_of(plan.boxes, job, plan)
-        for box in range(first_box, end_box):
-            corner = box_corner(box, plan)
-            slot = begin_filling(slabs, stage, pipeline.slab_stage_bytes)
-            for slab in gl.static_range(gl.constexpr(pipeline.tile_slabs)):
-                place = in_group(_under_tap(corner, job.first_slab + slab, plan), job, plan)
-                buffer = slabs.buffers.index(slot * pipeline.tile_slabs + slab)
-                tma_load(x, place, slabs.filled.index(slot), buffer)
-            slot = begin_filling(panels, stage, pipeline.panel_bytes)
-            place = in_group(corner + [job.first_column], job, plan)  # noqa: RUF005
-            tma_load(y, place, panels.filled.index(slot), panels.buffers.index(slot))
+        first_part, end_part = share_of_sum(job, plan)
+        for part in range(first_part, end_part):
+            first_box = part * pipeline.halo.panels
+            corner = [box_position(first_box, plan, axis) for axis in unrolled(plan.rank)]
+            _load_slabs(x, slabs, stage, job, corner, plan)
+            _load_panels(y, panels, stage, job, corner, plan)
             stage += 1
 
 
 @gluon.jit
 def count_stages(job: Job, plan: gl.constexpr) -> Any:
-    first_box, end_box = share_of(plan.boxes, job, plan)
-    return end_box - first_box
+    first_part, end_part = share_of_sum(job, plan)
+    return end_part - first_part
 
 
 @gluon.jit
@@ -65,18 +60,60 @@ def locate_result(job: Job, slab: gl.tensor, column: gl.tensor, plan: gl.constex
 
 @gluon.jit
 def _tap_and_channel(slab: gl.tensor, plan: gl.constexpr) -> Any:
-    return slab // plan.channel_blocks, slab % plan.channel_blocks * plan.pipeline.block_k
+    """Slabs count the halo's taps fastest, then the channel blocks, then the other taps."""
+    halo: gl.constexpr = plan.pipeline.halo
+    halo_taps: gl.constexpr = 1 if halo.axis < 0 else plan.pipeline.tile_slabs
+    block = slab // halo_taps % plan.channel_blocks
+    other = slab // halo_taps // plan.channel_blocks
+    slower, faster = other // halo.tap_step, other % halo.tap_step
+    tap = (slower * halo_taps + slab % halo_taps) * halo.tap_step + faster
+    return tap, block * plan.pipeline.block_k
 
 
 @gluon.jit
-def _under_tap(corner: gl.tuple, slab: gl.tensor, plan: gl.constexpr) -> Any:
-    """The place in x that a slab multiplies with the box of y at `corner`."""
-    tap, channel = _tap_and_channel(slab, plan)
-    return [_source_pixel(corner, tap, plan, axis) for axis in unrolled(plan.rank)] + [channel]
+def _load_slabs(
+    x: tma.tensor_descriptor,
+    slabs: Ring,
+    stage: gl.tensor,
+    job: Job,
+    corner: gl.tuple,
+    plan: gl.constexpr,
+) -> None:
+    """With a halo, they are consecutive rows of x, from the one under the tile's first tap on."""
+    pipeline: gl.constexpr = plan.pipeline
+    slot = begin_filling(slabs, stage, pipeline.slab_stage_bytes)
+    for slab in gl.static_range(gl.constexpr(pipeline.loaded_slabs)):
+        own_tap = job.first_slab + (slab if pipeline.halo.axis < 0 else 0)
+        tap, channel = _tap_and_channel(own_tap, plan)
+        place = [
+            _under_tap(corner[axis], tap, plan, axis) + (slab if axis == pipeline.halo.axis else 0)
+            for axis in unrolled(plan.rank)
+        ] + [channel]
+        buffer = slabs.buffers.index(slot * pipeline.loaded_slabs + slab)
+        tma_load(x, in_group(place, job, plan), slabs.filled.index(slot), buffer)
 
 
 @gluon.jit
-def _source_pixel(corner: gl.tuple, tap: gl.tensor, plan: gl.constexpr, axis: gl.constexpr) -> Any:
+def _under_tap(position: gl.tensor, tap: gl.tensor, plan: gl.constexpr, axis: gl.constexpr) -> Any:
     sweep: gl.constexpr = plan.sweeps[axis]
     shift = tap // sweep.tap_step % sweep.phases[0].taps * sweep.spacing + sweep.phases[0].offset
-    return corner[axis] * sweep.stride + shift
+    return position * sweep.stride + shift
+
+
+@gluon.jit
+def _load_panels(
+    y: tma.tensor_descriptor,
+    panels: Ring,
+    stage: gl.tensor,
+    job: Job,
+    corner: gl.tuple,
+    plan: gl.constexpr,
+) -> None:
+    halo: gl.constexpr = plan.pipeline.halo
+    for row in gl.static_range(gl.constexpr(halo.panels)):
+        slot = begin_filling(panels, stage * halo.panels + row, plan.pipeline.panel_bytes)
+        place = [
+            corner[axis] + (row if axis == halo.axis else 0) for axis in unrolled(plan.rank)
+        ] + [job.first_column]
+        barrier, buffer = panels.filled.index(slot), panels.buffers.index(slot)
+        tma_load(y, in_group(place, job, plan), barrier, buffer)

@@ -65,9 +65,10 @@ def random_case(seed, direction, wanted):
 
 EVERY_DIRECTION = [{}, {"ping_pong": True}, {"warpgroups": 3}, {"splits": 2}, {"splits": 3}]
 DATA = [{"halo": True}, {"resident": True}, {"halo": True, "resident": True}, {"block_k": 16}]
+WEIGHTS = [{"halo": True}, {"halo": True, "splits": 2}, {"splits": 20}]
 FOLDED = [{"fold": "width"}, {"fold": "rows"}]
 FEATURES = [
     *((Direction.FWD, wanted) for wanted in EVERY_DIRECTION + DATA + FOLDED),
     *((Direction.BWD, wanted) for wanted in EVERY_DIRECTION + DATA),
-    *((Direction.WRW, wanted) for wanted in EVERY_DIRECTION + FOLDED),
+    *((Direction.WRW, wanted) for wanted in EVERY_DIRECTION + WEIGHTS + FOLDED),
 ]

@@ -23,7 +23,6 @@ PLAIN = {
     "splits": 1,
     "resident": False,
     "halo": False,
-    "box": "images",
     "fold": "none",
 }
 CASES = {
@@ -41,7 +40,7 @@ CASES = {
     ),
     "split weights, channels first": (
         "convbfp16 -n 8 -c 60 -H 20 -W 20 -k 64 -y 3 -x 3 -p 1 -q 1 -F 4",
-        {"warpgroups": 3, "slabs": 3, "splits": 40},
+        {"warpgroups": 3, "halo": True, "splits": 15},
     ),
     "narrow groups": (
         f"convfp16 -n 2 -c 48 -H 9 -W 9 -k 48 -y 3 -x 3 -g 3 -F 1 {NHWC}",

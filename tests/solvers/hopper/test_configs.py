@@ -64,7 +64,8 @@ def test_declines_with_a_reason(line, arch, reason):
         ("-F 1 -u 3 -v 3", {"halo": True}, "no windows overlap"),
         ("-F 2 -u 2 -v 2", {"resident": True}, "same taps"),
         ("-F 2", {"fold": "width"}, "x as an input"),
-        ("-F 4", {"halo": True}, "backward weights"),
+        ("-F 4", {"halo": True}, "3 slabs"),
+        ("-F 4", {"resident": True}, "backward weights"),
     ],
 )
 def test_rejects_a_config_with_a_reason(flags, changes, reason):
