@@ -1,0 +1,151 @@
+"""`convtune debug`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from convtune import messages
+from convtune.case import Case
+from convtune.cli.flags import KERNEL, PROBLEMS, with_flags
+from convtune.drivers.cpu_info import usable_memory
+from convtune.drivers.interpreter import interpreter_target
+from convtune.errors import CompileError, InputError, UnavailableError
+from convtune.formats import write_config
+from convtune.inputs import only_case
+from convtune.launches import Kernel
+from convtune.settings import Settings
+from convtune.target import OFFLINE_TARGETS, DeviceKind, Target
+from convtune.tuning.builder import make_kernel
+from convtune.tuning.candidate import Candidate
+from convtune.tuning.limits import launch_timeout, require_room
+from convtune.tuning.placement import first_device
+from convtune.tuning.repro import repro_command
+from convtune.tuning.session import Session
+
+_SANITIZER_SLOWDOWN = 20
+
+
+@with_flags(*PROBLEMS, *KERNEL, "timeout", "compile_timeout", "threads")
+def debug(
+    cases: Sequence[Case],
+    settings: Settings,
+    program_id: Annotated[
+        str | None,
+        typer.Option(
+            metavar="X[,Y[,Z]]",
+            help="Stop in this program. By default, the one that writes the first wrong element.",
+        ),
+    ] = None,
+    launch: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Stop in this launch, not in the main one.")
+    ] = None,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="exact|dense|thin", help="By default, the first data set that fails."),
+    ] = None,
+    sanitize: Annotated[
+        bool,
+        typer.Option("--sanitize", help="Launch it on the GPU under compute-sanitizer instead."),
+    ] = False,
+) -> None:
+    """Run a GPU kernel on one CPU thread, and stop inside it in pdb. It needs no GPU.
+
+    Gluon kernels cannot be interpreted: --sanitize checks them with memcheck and racecheck. For a
+    compiled CPU kernel it prints a gdb command that stops in the kernel.
+    """
+    from convtune.cli.progress import Announcer
+    from convtune.debugging.inspection import Wish, inspect_kernel, named_launch
+    from convtune.debugging.interpreting import Interpretation
+    from convtune.debugging.native_tools import gdb_command
+
+    wish = Wish(launch, None if program_id is None else _read_program_id(program_id), data)
+    with Session(settings, Announcer()) as session:
+        case = session.chooser.with_flags(only_case(cases))
+        target = session.bench(case).target if sanitize else _target_without_gpu(session, case)
+        candidate = _valid_candidate(session, case, target)
+        if sanitize and target.kind is not DeviceKind.CPU:
+            raise typer.Exit(_sanitize(session, case, candidate))
+        solver = session.chooser.registry.named(candidate.solver.name)
+    kernel = make_kernel(candidate, solver, target)
+    if target.kind is DeviceKind.CPU and (sanitize or isinstance(kernel, Kernel)):
+        stop_in = named_launch(kernel, launch).name if isinstance(kernel, Kernel) else None
+        _say(
+            "a kernel compiled by IREE cannot be interpreted. This command stops in it in gdb:"
+            if stop_in
+            else "compute-sanitizer is for GPUs. This command runs the function under gdb:"
+        )
+        print(gdb_command(candidate, first_device(target.kind, settings), stop_in))
+        return
+    if isinstance(kernel, Kernel) and any(each.source.is_gluon() for each in kernel.launches):
+        run = repro_command(candidate, solver, DeviceKind.GPU, settings)
+        raise UnavailableError(
+            f"the kernel of {solver.name} is written in Gluon, which cannot be interpreted."
+            " On an NVIDIA GPU, this checks it with compute-sanitizer:"
+            f" {run.replace('convtune run', 'convtune debug --sanitize', 1)}"
+        )
+    host = replace(target, kind=DeviceKind.INTERPRETER, name="this machine", memory=usable_memory())
+    require_room(case.problem, host)
+    is_for_gpu = target.kind is not DeviceKind.CPU
+    interpretation = Interpretation(case.problem, kernel, solver.exact, is_for_gpu)
+    timeout = launch_timeout(case.problem, host, settings)
+    raise typer.Exit(int(inspect_kernel(interpretation, wish, candidate.seed, timeout, _say)))
+
+
+def _say(text: str) -> None:
+    messages.write(f"convtune: {text}")
+
+
+def _read_program_id(text: str) -> tuple[int, int, int]:
+    if not re.fullmatch(r"\(?\d{1,10}(, ?\d{1,10}){0,2}\)?", text):
+        raise InputError(
+            f"--program-id must be up to three numbers, such as 3 or 3,1, not {text!r}"
+        )
+    x, y, z, *_ = *map(int, re.findall(r"\d+", text)), 0, 0
+    return x, y, z
+
+
+def _target_without_gpu(session: Session, case: Case) -> Target:
+    """A solver that does not offer itself to the interpreter may be plain Triton all the same."""
+    solver = session.chooser.named_solver(case)
+    is_cpu_only = solver is not None and set(solver.devices) == {DeviceKind.CPU}
+    if is_cpu_only or session.settings.device == DeviceKind.CPU:
+        return session.bench(case).target
+    _say("device interpreter (one CPU thread)")
+    if solver is None or solver.runs_on(DeviceKind.INTERPRETER):
+        return interpreter_target()
+    return OFFLINE_TARGETS.get(case.arch or "", OFFLINE_TARGETS["sm_90"])
+
+
+def _valid_candidate(session: Session, case: Case, target: Target) -> Candidate:
+    candidate = session.chooser.choose(case, target)
+    if reason := session.chooser.why_invalid(candidate, target):
+        raise UnavailableError(f"the config is invalid: {reason}")
+    _say(f"{case.problem}, {candidate.solver.name} {write_config(candidate.config)}")
+    return candidate
+
+
+def _sanitize(session: Session, case: Case, candidate: Candidate) -> int:
+    """The exit code."""
+    from convtune.debugging import native_tools
+
+    bench, settings = session.bench(case), session.settings
+    if bench.target.kind is not DeviceKind.GPU:
+        raise InputError("--sanitize launches on a GPU, so it excludes --device interpreter")
+    require_room(case.problem, bench.target)
+    if failure := bench.compile(candidate):
+        raise CompileError(failure.detail)
+    bench.close()
+    slowed = _SANITIZER_SLOWDOWN * launch_timeout(case.problem, bench.target, settings)
+    timeout = settings.compile_timeout + slowed
+    verdicts = {0: "found no errors", None: f"did not finish in {timeout:g} s"}
+    statuses = []
+    for tool in native_tools.SANITIZERS:
+        _say(f"launching it once under compute-sanitizer's {tool}")
+        finished = native_tools.sanitize(tool, candidate, bench.device, bench.target, timeout)
+        verdict = verdicts.get(finished.status, "FAILED")
+        print(f"{finished.output.rstrip()}\n{tool}: {verdict}", flush=True)
+        statuses.append(finished.status)
+    return int(any(status != 0 for status in statuses))

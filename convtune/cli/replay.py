@@ -1,0 +1,85 @@
+"""`convtune replay`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
+
+from convtune.cli.flags import LAUNCHING, Json, with_flags
+from convtune.cli.output import json_output
+from convtune.debugging import replaying
+from convtune.debugging.replaying import Replayed
+from convtune.debugging.suspects import find_suspects
+from convtune.formats import write_config
+from convtune.formats.lines import source_name
+from convtune.messages import Notes
+from convtune.result import Result
+from convtune.settings import Settings
+from convtune.trial import Status
+
+
+@with_flags("device", "plugin", "db", *LAUNCHING, "keep_temps", "capture")
+def replay(
+    context: typer.Context,
+    log: Annotated[
+        str, typer.Argument(metavar="LOG", help="A CI log or a --log-file; - is stdin.")
+    ],
+    settings: Settings,
+    last: Annotated[
+        bool, typer.Option("--last", help="Take the last config logged, whatever became of it.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Run a log's failed and unfinished configs again, and say which fail here.
+
+    Each runs on the log's kind of device, with its timeout and threads, unless a flag says
+    otherwise. A log never loads a plug-in: name it with --plugin.
+    """
+    from convtune.cli.progress import Announcer
+
+    name = source_name(log)
+    given = [flag for flag, value in context.params.items() if value is not None]
+    with json_output(json) as print_json:
+        suspects = find_suspects(log, last, Notes(settings).warn)
+        replayed = replaying.replay(suspects, name, settings, given, Announcer())
+        if replayed:
+            print("\n".join(_report(replayed)))
+        else:
+            print(f"{name}: no config failed or was left unfinished, so there is nothing to replay")
+        findings = [each.to_json() for each in replayed]
+        print_json({**replaying.by_problem(replayed).to_json(), "replayed": findings})
+    raise typer.Exit(Result([each.result for each in replayed]).exit_code if replayed else 0)
+
+
+def _report(replayed: Sequence[Replayed]) -> Iterator[str]:
+    for each in replayed:
+        trial = next(iter(each.result.trials), None)
+        kernel = f", {trial.solver} {write_config(trial.perf_config)}" if trial else ""
+        yield f"line {each.suspect.line}, {each.suspect.verdict}: {each.result.problem}{kernel}"
+        yield f"  {_finding(each)}"
+    yield from dict.fromkeys(_comparison(each) for each in replayed if each.trial)
+    tried = sum(bool(each.trial) for each in replayed)
+    untried = f"; {len(replayed) - tried} could not be run" if tried < len(replayed) else ""
+    yield f"{sum(each.fails for each in replayed)} of {tried} replayed configs fail here{untried}"
+
+
+def _finding(replayed: Replayed) -> str:
+    trial, suspect = replayed.trial, replayed.suspect
+    if not trial:
+        return f"not run: {replayed.result.reason}"
+    if not replayed.fails:
+        verb = "passes again" if suspect.status == Status.PASS else "does not recur"
+        return f"{verb}: right in all {trial.launches:,} launches"
+    cause = "/".join(filter(None, [trial.status, trial.fault]))
+    if suspect.status == Status.PASS:
+        return f"fails here with {cause}: {trial.detail}"
+    return f"recurs{'' if cause == suspect.verdict else f' as {cause}'}: {trial.detail}"
+
+
+def _comparison(replayed: Replayed) -> str:
+    if replayed.differences is None:
+        return "the log does not name its toolchain or device"
+    if not replayed.differences:
+        return "toolchain and device are the same as the log's"
+    changes = (f"{each.name} was {each.logged}, here {each.here}" for each in replayed.differences)
+    return f"toolchain and device differ from the log's: {'; '.join(changes)}"

@@ -1,0 +1,142 @@
+"""A program that launches one config once, for compute-sanitizer, Nsight Compute or gdb to watch.
+
+Data is made on the host, and each buffer is an allocation of its own with no guard zones. So the
+config's kernels are the only ones launched, and a step outside a buffer is the tool's to see.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from convtune import messages
+from convtune.case import Case
+from convtune.drivers.base import Buffers, Driver, Stage
+from convtune.drivers.devices import Device, compiler_for, open_driver
+from convtune.errors import ConvtuneError
+from convtune.formats import read_case, read_config
+from convtune.launches import MAIN_LAUNCH, Kernel, OpaqueKernel, Pointer, Workspace
+from convtune.problem import ROLES, Problem
+from convtune.settings import Settings
+from convtune.solvers.registry import Registry
+from convtune.target import DeviceKind
+from convtune.tuning.builder import Builder, make_kernel
+from convtune.tuning.candidate import Candidate
+from convtune.validation import data
+from convtune.validation.arrays import arrays_for
+from convtune.validation.data_sets import DENSE
+from convtune.validation.guards import poison_byte
+
+LAUNCHING = "convtune: launching"
+"""Printed once all is set up, so that a tool's own failure is not taken for the kernel's."""
+GDB_SCRIPT = "stop.gdb"
+
+
+def command(candidate: Candidate, device: Device, *flags: str) -> list[str]:
+    plugin = [f"--plugin={candidate.solver.plugin}"] if candidate.solver.plugin else []
+    place = [f"--device={device.kind}", f"--index={device.index}", f"--threads={device.threads}"]
+    string = f"--conv-config={candidate.conv_config}"
+    return [sys.executable, "-m", "convtune.debugging.launch_once", *place, *plugin, *flags, string]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--conv-config", required=True)
+    parser.add_argument("--plugin", action="append", default=[])
+    parser.add_argument("--device", type=DeviceKind, required=True)
+    parser.add_argument("--index", type=int, default=0)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--gdb", type=Path, help=f"where to write {GDB_SCRIPT} and the symbols")
+    parser.add_argument("--launch", default=MAIN_LAUNCH, help="the launch that gdb stops in")
+    flags = parser.parse_args()
+
+    driver = open_driver(Device(flags.device, flags.index, flags.threads))
+    driver.make_current()
+    candidate = _candidate(read_case(flags.conv_config), Registry(flags.plugin), driver)
+    kernel = make_kernel(candidate, candidate.solver.load(), driver.target)
+    buffers = _buffers(candidate, kernel.workspaces if isinstance(kernel, Kernel) else {}, driver)
+    if isinstance(kernel, OpaqueKernel):
+        _call_function(kernel, candidate.problem, buffers, driver)
+    elif flags.gdb:
+        _launch_for_gdb(kernel, flags.launch, flags.gdb, buffers, driver)
+    else:
+        program = Builder(driver.target, Settings()).build_if_compiled(candidate, kernel)
+        call = driver.load(program or kernel)(buffers)
+        messages.write(LAUNCHING)
+        call()
+    driver.synchronize()
+
+
+def _candidate(case: Case, registry: Registry, driver: Driver) -> Candidate:
+    solver = registry.named(case.solver or "")
+    config = read_config(case.perf_config or "", solver.space)
+    return Candidate.of(
+        case.problem, registry.handle(solver), config, case.seed or 0, driver.target
+    )
+
+
+def _buffers(candidate: Candidate, workspaces: Mapping[str, Workspace], driver: Driver) -> Buffers:
+    problem, host = candidate.problem, arrays_for(None)
+    result = problem.tensor(problem.result_role)
+    buffers: dict[str, object] = {
+        role: data.full_precision(problem, role, f"{candidate.seed}/{DENSE}", host)
+        for role in problem.operand_roles
+    }
+    written = {problem.result_role: Workspace(result.dtype, result.numel), **workspaces}
+    for name, size in written.items():
+        buffers[name] = poisoned = host.empty(size.count, size.dtype)
+        poisoned.view("uint8")[...] = poison_byte(size.dtype)
+    arrays = arrays_for(driver.torch_device)
+    return {name: arrays.adopt(array, host) for name, array in buffers.items()}
+
+
+def _call_function(
+    kernel: OpaqueKernel, problem: Problem, buffers: Buffers, driver: Driver
+) -> None:
+    arrays = arrays_for(driver.torch_device)
+    views = {role: problem.torch_view(role) for role in ROLES}
+    x, w, y = (arrays.view(buffers[role], view) for role, view in views.items() if view)
+    messages.write(LAUNCHING)
+    kernel.function(x, w, y)
+
+
+def _launch_for_gdb(
+    kernel: Kernel, stop_in: str, folder: Path, buffers: Buffers, driver: Driver
+) -> None:
+    """IREE maps a kernel's code by itself, so only this process can tell gdb where it lies."""
+    from convtune.drivers.iree_launcher import Executable, load_for_gdb
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for launch in kernel.launches:
+        stages: list[Stage] = []
+        keep = stages.append if launch.name == stop_in else None
+        binary = compiler_for(driver.target).compile_launch(launch, driver.target, keep)
+        if keep:
+            contents = {stage.name: stage.content for stage in stages}
+            _replace(folder / f"{launch.name}.mlir", contents["mlir"])
+            _replace(folder / "symbols.so", contents["library"])
+            executable, add_symbols = load_for_gdb(binary.image, folder / "symbols.so")
+            stop = f"break {binary.metadata['symbol']}"
+            script = [add_symbols, f'directory "{folder}"', stop, "continue", ""]
+            _replace(folder / GDB_SCRIPT, "\n".join(script).encode())
+            os.kill(os.getpid(), signal.SIGTRAP)
+        else:
+            executable = Executable(binary.image)
+        pointers = [each for each in launch.arguments.values() if isinstance(each, Pointer)]
+        executable.bind([buffers[pointer.buffer] for pointer in pointers])()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Another gdb may still have the old file open."""
+    path.unlink(missing_ok=True)
+    path.write_bytes(content)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ConvtuneError as error:
+        messages.write(f"convtune: error: {error}")
+        sys.exit(error.exit_code)
