@@ -83,6 +83,8 @@ class _BoundLaunch:
 
 @functools.cache
 def _instance() -> Any:
+    # Kernels live until the process ends, which nanobind would report as leaks.
+    runtime._binding.disable_leak_checker()
     return runtime.VmInstance()
 
 

@@ -114,7 +114,8 @@ class Search:
             if trial.status.is_failure:
                 failed = self._candidate(trial, trial.seed)
                 failures.append(self._referee.restate(failed, trial))
-                messages.write_failure(replace(failures[-1], detail=f"(stored) {trial.detail}"))
+                detail = f"{trial.detail}; from an earlier run, and tried again only by --retune"
+                messages.write_failure(replace(failures[-1], detail=detail))
         return failures
 
     def _screen(self) -> None:
