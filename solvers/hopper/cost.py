@@ -20,30 +20,33 @@ _CACHE_LINE_ELEMENTS = 64
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted to timings on an H200, with a cycle counted as 1/1700 of a microsecond."""
+    """Fitted to timings on an H200, with a cycle counted as 1/1700 of a microsecond.
+
+    The soft maximum adds to each limit, so these are above the card's true rates.
+    """
 
     # Each cycle: products and bytes for one multiprocessor, then bytes for the whole card.
-    products: float = 2700
+    products: float = 2500
     shared_bytes: float = 220
-    load_bytes: float = 160
+    load_bytes: float = 120
     store_bytes: float = 20
-    cache_bytes: float = 9400
-    memory_bytes: float = 2300
-    partial_bytes: float = 1700
+    cache_bytes: float = 8700
+    memory_bytes: float = 2200
+    partial_bytes: float = 1600
     # Cycles.
-    load_latency: float = 1400
-    stage: float = 20
+    load_latency: float = 1500
+    stage: float = 10
     chunk: float = 50
     job: float = 100
-    launch: float = 3200
-    crowded_launch: float = 810
+    launch: float = 3000
+    crowded_launch: float = 1400
     """More for the launch that sums partials, if the main one leaves it no registers to wait in."""
     # Factors.
-    narrow_rows: float = 1
+    narrow_rows: float = 1.1
     """The exponent by which a row of under 128 bytes costs TMA more than its share."""
-    ragged_rows: float = 1.7
+    ragged_rows: float = 1.9
     """The cost of a row that straddles cache lines."""
-    sharpness: float = 3
+    sharpness: float = 3.5
     """Of the soft maximum: limits that are nearly equal get in each other's way."""
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from convtune.launches import Kernel, Launch, Pointer, TensorMap, Workspace
 from convtune.problem import Direction, DType, Problem, Role
+from convtune.solvers.hopper.copy_plan import WARPS
 from convtune.solvers.hopper.kernels import repack
 from convtune.solvers.hopper.kernels.gemm import DATA, WEIGHTS, hopper_convolution
 from convtune.solvers.hopper.operands import Operands
@@ -34,13 +35,13 @@ def build_kernel(problem: Problem, operands: Operands, plan: Plan) -> Kernel:
         packed = Pointer(f"packed_{role}", DType.FP32 if copies > 1 else stored.dtype)
         buffers[role] = packed
         workspaces[packed.buffer] = Workspace(packed.dtype, copies * packing.count)
-        copy = packing.copy(copies)
+        copy = packing.copy(copies, packs=not is_result)
         launch = Launch(
             repack.unpack if is_result else repack.pack,
             arguments={"stored": stored, "packed": packed},
             grid=(copy.programs,),
             constants={"copy": copy},
-            options={"num_warps": 4, "launch_pdl": True},
+            options={"num_warps": WARPS, "launch_pdl": True},
             name=f"unpack_{role}" if is_result else f"pack_{role}",
         )
         (after if is_result else before).append(launch)

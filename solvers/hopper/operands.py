@@ -14,7 +14,8 @@ _ALIGNMENT = 8
 
 FOLDS = ("none", "width", "rows")
 """With few channels, a filter row is read as one run of them: `width`. `rows` also interleaves
-the image rows that a stride passes over, which makes the runs longer and the taps fewer."""
+the image rows that a stride passes over, which makes the runs longer and the taps fewer. Its
+last tap may reach past the filter, where the weights are zero."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,9 @@ def _folded(problem: Problem, interleave_rows: bool) -> tuple[Packing, Packing, 
     depth, height, width = problem.axes_3d
     rows = height.stride if interleave_rows else 1
     channels = round_up(problem.in_channels, _fewest_aligned(rows * width.stride))
+    if interleave_rows and channels > 2:
+        # x must be copied anyway, and an odd pixel would be written an element at a time.
+        channels = round_up(channels, 4)
     pixel = (PackedAxis("H", rows), PackedAxis("C", channels))
     aligned_pixels = _fewest_aligned(rows * channels)
     starts = {"W": -width.pad_before}

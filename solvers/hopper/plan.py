@@ -12,6 +12,8 @@ one *panel* of `block_n` columns:
 A tile is any number of slabs, so its height can be whatever fills the card evenly.
 """
 
+import inspect
+import sys
 from dataclasses import dataclass
 from math import prod
 
@@ -31,6 +33,15 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+class Constants:
+    """A record that a kernel takes as a compile-time argument."""
+
+    @property
+    def cache_key(self) -> str:
+        """Kernels read its properties too, so their code counts as well as its fields."""
+        return repr(self) + inspect.getsource(sys.modules[type(self).__module__])
 
 
 @dataclass(frozen=True)
@@ -186,6 +197,8 @@ class Schedule:
     splits: int
     phases: int
     programs: int
+    rows_first: bool = False
+    """Whether tiles are numbered down the rows, and not across the columns."""
 
     @property
     def tiles(self) -> int:
@@ -198,7 +211,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Constants):
     pipeline: Pipeline
     schedule: Schedule
     sweeps: tuple[Sweep, ...]

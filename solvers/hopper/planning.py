@@ -22,6 +22,7 @@ from convtune.target import Target
 
 _MOST_TMA_AXES = 5
 _MOST_PANELS = 32
+_MOST_PHASES = 32
 
 
 class Registers(NamedTuple):
@@ -33,7 +34,7 @@ class Registers(NamedTuple):
 
 
 REGISTERS = {1: Registers(136, 232, 40), 2: Registers(168, 232, 40), 3: Registers(128, 160, 32)}
-"""By the number of consumer warpgroups."""
+"""By the number of consumer warpgroups. One leaves half the registers to the next launch."""
 
 
 class InvalidConfigError(Exception):
@@ -42,19 +43,26 @@ class InvalidConfigError(Exception):
 
 @dataclass(frozen=True)
 class Knobs:
-    """A config, typed."""
+    """A config, typed. `plan` explains slabs and panels."""
 
     warpgroups: int
+    """Those that multiply. One more warp loads."""
     ping_pong: bool
+    """Two warpgroups take turns on whole tiles, so that one stores while the other multiplies."""
     slabs: int
+    """Each warpgroup's share of a tile, in 64 rows."""
     block_n: int
     block_k: int
     stages: int
     store_buffers: int
     splits: int
+    """Of the sum. More than one costs fp32 partial results and a launch to add them."""
     resident: bool
+    """The filter is loaded once, and stays in shared memory."""
     halo: bool
+    """Taps along one axis share the rows that they load."""
     fold: str
+    """One of `operands.FOLDS`."""
 
 
 def slab_role(problem: Problem) -> Role:
@@ -92,6 +100,9 @@ def _check_knobs(problem: Problem, knobs: Knobs) -> None:
         raise InvalidConfigError("ping_pong takes two warpgroups")
     if problem.direction is Direction.WRW and (knobs.resident or knobs.block_k != SLAB_ROWS):
         raise InvalidConfigError(f"backward weights needs resident=0 and block_k={SLAB_ROWS}")
+    widest_stride = max(axis.stride for axis in problem.axes)
+    if problem.direction is Direction.BWD and widest_stride > _MOST_PHASES:
+        raise InvalidConfigError(f"backward data takes strides of at most {_MOST_PHASES}")
     if knobs.resident and (knobs.splits > 1 or problem.groups > 1):
         raise InvalidConfigError("a resident filter needs one split and one group")
 
@@ -187,4 +198,7 @@ def _schedule(
         programs -= programs % schedule.column_blocks
         if not programs:
             raise InvalidConfigError("a resident filter needs a program for each block of columns")
-    return replace(schedule, programs=programs)
+    # Neighbouring programs that read the same lines are served together, so the short side of
+    # the grid of tiles goes first.
+    rows_first = row_tiles < schedule.column_blocks and not knobs.resident
+    return replace(schedule, programs=programs, rows_first=rows_first)

@@ -30,6 +30,7 @@ _LIKENESS_PENALTY = 1.06
 """Each config on the list makes those of the same tile shape look this much slower."""
 _MOST_FOLDED_CHANNELS = 32
 _AMPLE_LOOKAHEAD = 4
+_MOST_ROUNDS = 3
 # Warpgroups, whether they take turns, and the slabs of each.
 _CREWS = (
     *((1, False, slabs) for slabs in (1, 2, 3, 4)),
@@ -43,12 +44,14 @@ _CREWS = (
 def short_list(problem: Problem, target: Target) -> tuple[Knobs, ...]:
     prices = {
         knobs: estimate_cycles(problem, lay_out(problem, knobs.fold), plan)
-        for knobs, plan in candidates(problem, target)
+        for knobs, plan in _candidates(problem, target)
     }
     chosen: list[Knobs] = []
     likenesses: Counter[tuple[int, ...]] = Counter()
     while prices and len(chosen) < _LIST_LENGTH:
-        best = min(prices, key=lambda k: prices[k] * _LIKENESS_PENALTY ** likenesses[_shape(k)])
+        best = min(
+            prices, key=lambda each: prices[each] * _LIKENESS_PENALTY ** likenesses[_shape(each)]
+        )
         del prices[best]
         likenesses[_shape(best)] += 1
         chosen.append(best)
@@ -59,7 +62,7 @@ def _shape(knobs: Knobs) -> tuple[int, ...]:
     return knobs.warpgroups, knobs.ping_pong, knobs.slabs, knobs.block_n
 
 
-def candidates(problem: Problem, target: Target) -> Iterator[tuple[Knobs, Plan]]:
+def _candidates(problem: Problem, target: Target) -> Iterator[tuple[Knobs, Plan]]:
     """Valid configs, each with as many stages as fit."""
     for shallow in _shallow_configs(problem):
         with contextlib.suppress(InvalidConfigError):
@@ -102,12 +105,12 @@ def _block_depths(channels: int, block_n: int) -> list[int]:
 
 
 def _split_counts(unsplit: Plan, target: Target) -> list[int]:
-    """One, and those that fill the card once, half or twice."""
+    """One, and those that just fill the card for a few rounds, or half of it."""
     parts, tiles, units = unsplit.summed_parts, unsplit.schedule.tiles, target.compute_units
-    if unsplit.pipeline.resident or tiles >= units:
+    if unsplit.pipeline.resident:
         return [1]
     counts = {1}
-    for jobs in (units // 2, units, 2 * units):
+    for jobs in (units // 2, *range(units, _MOST_ROUNDS * units + 1, units)):
         most = min(max(jobs // tiles, 1), parts, MOST_SPLITS)
         # More splits than make the longest one shorter only add partial results.
         counts.add(ceil_div(parts, ceil_div(parts, most)))

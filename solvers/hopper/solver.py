@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 from convtune.case import Config, Value
 from convtune.launches import Kernel
@@ -61,7 +61,11 @@ class HopperSolver(Solver):
         return None
 
     def priority(self, problem: Problem, target: Target) -> int:
-        return 8
+        """Pointwise layers do so little work that repacking may cost more than it brings."""
+        is_repacked = not all(
+            each.is_identity for each in lay_out(problem, "none").packings.values()
+        )
+        return 2 if is_repacked and problem.taps == 1 else 8
 
     def configs(self, problem: Problem, target: Target) -> Iterable[Config]:
         return map(asdict, ranking.short_list(problem, target))
@@ -85,4 +89,5 @@ class HopperSolver(Solver):
 
 
 def _knobs(config: Config) -> Knobs:
-    return Knobs(**cast(Mapping[str, Any], config))
+    fields: Mapping[str, Any] = config
+    return Knobs(**fields)

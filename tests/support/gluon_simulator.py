@@ -79,8 +79,9 @@ def _stand_ins(block):
         minimum=lambda *values: Scalar(min(values)),
         maximum=lambda *values: Scalar(max(values)),
         where=lambda condition, chosen, other: Scalar(chosen if condition else other),
-        arange=lambda start, end: np.arange(start, end).view(Block),
+        arange=lambda start, end, layout: np.arange(start, end).view(Block),
         full=lambda shape, value, dtype, layout: np.full(shape, value, dtype),
+        convert_layout=lambda values, layout: values,
         expand_dims=np.expand_dims,
         sum=np.sum,
         load=block.load,
@@ -91,7 +92,6 @@ def _stand_ins(block):
     )
     return {
         "gl": language,
-        "tl": language,
         "tma": block,
         "mbarrier": SimpleNamespace(
             init=block.init,

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from convtune.solvers.hopper.kernels.compat import sync_threads, tma_store, unrolled
-from convtune.solvers.hopper.kernels.jobs import count_turns, in_result, job_of_turn
+from convtune.solvers.hopper.kernels.jobs import Job, count_turns, in_result, job_of_turn
 from convtune.solvers.hopper.kernels.overlap import follow_previous_launch
 from convtune.solvers.hopper.kernels.ring import Ring, release_previous, wait_until_filled
 from convtune.solvers.hopper.plan import SLAB_ROWS
@@ -47,17 +47,7 @@ def consume(
                 mbarrier.arrive(batons.index(1 - team))
             sums = _wait_for(sums, 0)
             _release_previous(slabs, panels, end, 0, end > stage, pipeline)
-            first_slab = job.first_slab + own_slab
-            for slab in gl.static_range(gl.constexpr(pipeline.slabs)):
-                chunks = _split_columns(sums[slab].to(result.dtype), pipeline.store_columns)
-                for chunk in gl.static_range(gl.constexpr(pipeline.slab_chunks)):
-                    column = job.first_column + chunk * pipeline.store_columns
-                    place = direction.locate_result(job, first_slab + slab, column, plan)
-                    stored = (own_turn * pipeline.slabs + slab) * pipeline.slab_chunks + chunk
-                    buffer = staging.index(
-                        warpgroup * pipeline.store_buffers + stored % pipeline.store_buffers
-                    )
-                    _store(result, in_result(place, job, plan), chunks[chunk], buffer, pipeline)
+            _store_sums(result, staging, sums, job, own_turn, plan, direction, warpgroup)
         stage = end
     tma.store_wait(0)
 
@@ -77,32 +67,37 @@ def _multiply(
     zeros = gl.full((_ROWS, pipeline.block_n), 0, gl.float32, layout)
     sums = [hopper.warpgroup_mma_init(zeros) for _ in unrolled(pipeline.slabs)]
     for stage in range(start, end):
-        first = wait_until_filled(slabs, stage) * pipeline.loaded_slabs + own_slab * halo.slab_step
+        slot = wait_until_filled(slabs, stage)
         for nth_panel in gl.static_range(gl.constexpr(halo.panels)):
             panel = _wait_for_panel(panels, stage * halo.panels + nth_panel, pipeline)
+            operands = [
+                _slab(slabs, slot, own_slab + slab, nth_panel, pipeline)
+                for slab in unrolled(pipeline.slabs)
+            ]
             sums = [
-                hopper.warpgroup_mma(
-                    _slab(
-                        slabs, first + slab * halo.slab_step + nth_panel * halo.panel_step, pipeline
-                    ),
-                    panel,
-                    sums[slab],
-                    is_async=True,
-                )
+                hopper.warpgroup_mma(operands[slab], panel, sums[slab], is_async=True)
                 for slab in unrolled(pipeline.slabs)
             ]
             if nth_panel == 0 or not pipeline.resident:
                 earlier = _wait_for(sums, pipeline.slabs)
                 sums = [hopper.warpgroup_mma_init(partial) for partial in earlier]
-                _release_previous(
-                    slabs, panels, stage, nth_panel, (stage > start) | (nth_panel > 0), pipeline
-                )
+                has_previous = (stage > start) | (nth_panel > 0)
+                _release_previous(slabs, panels, stage, nth_panel, has_previous, pipeline)
     return sums
 
 
 @gluon.jit
-def _slab(slabs: Ring, index: gl.tensor, pipeline: gl.constexpr) -> Any:
-    slab = slabs.buffers.index(index).reshape([_ROWS, pipeline.block_k])
+def _slab(
+    slabs: Ring,
+    slot: gl.tensor,
+    nth_slab: gl.constexpr,
+    nth_panel: gl.constexpr,
+    pipeline: gl.constexpr,
+) -> Any:
+    row = nth_slab * pipeline.halo.slab_step + nth_panel * pipeline.halo.panel_step
+    slab = slabs.buffers.index(slot * pipeline.loaded_slabs + row).reshape(
+        [_ROWS, pipeline.block_k]
+    )
     if pipeline.transposed_slabs:
         slab = slab.permute((1, 0))
     return slab
@@ -143,6 +138,31 @@ def _release_previous(
         release_previous(slabs, stage, condition)
     if not pipeline.resident:
         release_previous(panels, stage * pipeline.halo.panels + nth_panel, condition)
+
+
+@gluon.jit
+def _store_sums(
+    result: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    sums: gl.tuple,
+    job: Job,
+    own_turn: gl.tensor,
+    plan: gl.constexpr,
+    direction: gl.constexpr,
+    warpgroup: gl.constexpr,
+) -> None:
+    """Chunk by chunk, through this warpgroup's staging buffers in turn."""
+    pipeline: gl.constexpr = plan.pipeline
+    first_slab = job.first_slab + warpgroup // pipeline.teams * pipeline.slabs
+    first_buffer = warpgroup * pipeline.store_buffers
+    for slab in gl.static_range(gl.constexpr(pipeline.slabs)):
+        chunks = _split_columns(sums[slab].to(result.dtype), pipeline.store_columns)
+        for chunk in gl.static_range(gl.constexpr(pipeline.slab_chunks)):
+            column = job.first_column + chunk * pipeline.store_columns
+            place = direction.locate_result(job, first_slab + slab, column, plan)
+            stored = (own_turn * pipeline.slabs + slab) * pipeline.slab_chunks + chunk
+            buffer = staging.index(first_buffer + stored % pipeline.store_buffers)
+            _store(result, in_result(place, job, plan), chunks[chunk], buffer, pipeline)
 
 
 @gluon.jit

@@ -25,11 +25,12 @@ def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
     """A program takes all phases of a tile, since they differ in length but their sum does not."""
     schedule: gl.constexpr = plan.schedule
     tile = gl.program_id(0) + turn // schedule.phases * schedule.programs
-    row_tile = tile // schedule.column_blocks
-    plane = row_tile // schedule.row_tiles
+    plane = tile // (schedule.row_tiles * schedule.column_blocks)
+    row_tile = tile // (1 if schedule.rows_first else schedule.column_blocks)
+    column_block = tile // (schedule.row_tiles if schedule.rows_first else 1)
     return Job(
         row_tile % schedule.row_tiles * plan.pipeline.tile_slabs,
-        tile % schedule.column_blocks * plan.pipeline.block_n,
+        column_block % schedule.column_blocks * plan.pipeline.block_n,
         plane % schedule.groups,
         plane // schedule.groups % schedule.splits,
         # Neighbours start on different phases, so that they do not all store at once.

@@ -67,7 +67,8 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
             assert b"wgmma.mma_async" in ptx
 
 
-def test_the_cache_key_covers_the_code_of_each_direction():
+def test_the_cache_key_covers_code_that_arrives_as_constants():
     problem = read_case(CASES["narrow groups"][0]).problem
     (launch,) = SOLVER.kernel(problem, PLAIN, H200).launches
     assert launch.constants["direction"].produce.cache_key in identity(launch, H200)
+    assert "def instruction_shape" in identity(launch, H200)
