@@ -88,8 +88,7 @@ def debug(
         )
     host = replace(target, kind=DeviceKind.INTERPRETER, name="this machine", memory=usable_memory())
     require_room(case.problem, host)
-    is_for_gpu = target.kind is not DeviceKind.CPU
-    interpretation = Interpretation(case.problem, kernel, solver.exact, is_for_gpu)
+    interpretation = Interpretation(case.problem, solver, kernel)
     timeout = launch_timeout(case.problem, host, settings)
     raise typer.Exit(int(inspect_kernel(interpretation, wish, candidate.seed, timeout, _say)))
 

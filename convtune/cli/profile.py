@@ -58,11 +58,11 @@ def _profile(session: Session, case: Case, arch: str | None) -> Profile:
     if arch:
         return profile_offline(session, case, OFFLINE_TARGETS[arch])
     try:
-        return profile_on_device(session, case)
+        if session.bench(case).target.kind is DeviceKind.INTERPRETER:
+            raise UnavailableError("the interpreter's speed says nothing of a GPU's")
     except UnavailableError as reason:
-        if "interpreter" not in str(reason):
-            raise
         raise UnavailableError(f"{reason}; --arch sm_90 profiles without launching") from None
+    return profile_on_device(session, case)
 
 
 def _report(profile: Profile) -> Iterator[str]:

@@ -80,6 +80,6 @@ def _comparison(replayed: Replayed) -> str:
     if replayed.differences is None:
         return "the log does not name its toolchain or device"
     if not replayed.differences:
-        return "toolchain and device are the same as the log's"
+        return "toolchain and device are the same, as far as the log names them"
     changes = (f"{each.name} was {each.logged}, here {each.here}" for each in replayed.differences)
     return f"toolchain and device differ from the log's: {'; '.join(changes)}"

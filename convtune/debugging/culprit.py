@@ -107,7 +107,7 @@ def _blame(
     writer = tracer.writer(role, index)
     if writer is None:
         neighbour = tracer.nearest_writer(role, index)
-        return neighbour, "it writes next to, and no program writes," if neighbour else "it has"
+        return neighbour, "it writes nearest to where none writes" if neighbour else "there is"
     if writer.launch != MAIN_LAUNCH:
         for name in buffers.keys() - {role, *judge.problem.operand_roles}:
             if through := _blame_partials(name, index, tracer, buffers, bounds, judge):

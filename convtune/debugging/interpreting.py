@@ -13,6 +13,8 @@ from convtune.drivers.interpreter import interpret
 from convtune.errors import UnavailableError
 from convtune.launches import Argument, Kernel, Launch, OpaqueKernel, Pointer
 from convtune.problem import ROLES, DType, Problem
+from convtune.solvers.base import Solver
+from convtune.target import DeviceKind
 from convtune.validation.arrays import arrays_for, torch_dtype
 from convtune.validation.judge import Subject
 
@@ -30,17 +32,16 @@ class Site(NamedTuple):
 
 
 class Interpretation:
-    def __init__(
-        self, problem: Problem, kernel: Kernel | OpaqueKernel, exact: bool, takes_torch: bool
-    ) -> None:
-        """`takes_torch` is for a Python function that was written for a GPU."""
+    def __init__(self, problem: Problem, solver: Solver, kernel: Kernel | OpaqueKernel) -> None:
         self.problem, self.kernel = problem, kernel
-        self._takes_torch = takes_torch and isinstance(kernel, OpaqueKernel)
-        self.has_programs = takes_torch or isinstance(kernel, Kernel)
+        self.source_files = {str(path) for path in solver.source_files()}
+        self.has_programs = isinstance(kernel, Kernel) or not solver.runs_on(DeviceKind.CPU)
+        """Whether it was written for a GPU, and so may launch Triton kernels."""
+        self._takes_torch = self.has_programs and isinstance(kernel, OpaqueKernel)
         if self._takes_torch and importlib.util.find_spec("torch") is None:
             raise UnavailableError("the kernel takes torch's tensors, and torch is not installed")
         workspaces = kernel.workspaces if isinstance(kernel, Kernel) else {}
-        self.subject = Subject(self._bind, workspaces, exact)
+        self.subject = Subject(self._bind, workspaces, solver.exact)
 
     def run(self, buffers: Buffers, on_start: Callable[[Site | None], None]) -> None:
         """`on_start` is called just before each program, and with None before a Python function."""

@@ -35,12 +35,14 @@ class Event(NamedTuple):
 
 _LOGGED = (Kind.TOOLCHAIN, Kind.START, Kind.RESULT)
 _TEXT_MARK = re.compile(
-    rf"convtune:\s+Warning\s+\[({'|'.join(_LOGGED)})\]|repro:\s+convtune\s+run(?=\s|$)"
+    rf"(?:convtune:\s+Warning\s+\[({'|'.join(_LOGGED)})\]|repro:\s+convtune\s+run)"
+    r"(?=\s+(?:-|\w+=)|\s*\w*$)"  # A script that searches for the words is no event.
 )
 # The quotes may be escaped, by a system that keeps each line of output as JSON or CSV.
 _CONV_CONFIG = re.compile(r'--conv-config\s+\\?"+([^"\\]+)\\?"')
 _FIELD = re.compile(r'(\w+)=(?:\\?"+([^"]*?)\\?"+|([^\s\\"]+))')
 _FAILURE = re.compile(r"\[(compile-error|crash|timeout|wrong)(?:/([a-z-]+))?: \S+ on ")
+_DEVICE = re.compile(r"convtune: device (?P<kind>[a-z]+)\S* \((?P<device>.+), (?P<arch>\w+)\)")
 _CLOCK = re.compile(r"[\d/T-]*\d\d:\d\d[\d:.,Z+-]*")
 _RECORD_START = re.compile(r'\{\s*"')
 _DECODER = json.JSONDecoder()
@@ -64,12 +66,15 @@ class _Reader:
         """Whether the log has so far been a `--log-file` and nothing else."""
         self._broken_line: int | None = None
         self._damaged_line: int | None = None
+        self._described: set[tuple[str, str | None]] = set()
+        """The jobs and devices that have had a toolchain."""
         self._failure: dict[str, Any] = {}
         """What the last FAILED line said, for the repro line that follows it."""
 
     def events_in(self, line: str, number: int) -> list[Event]:
         if self._is_empty:
-            self._is_empty, self._is_json_lines = False, line.startswith("{")
+            self._is_empty = False
+            self._is_json_lines = line.startswith("{") and '"format"' in line
         events = list(self._records(line, number)) if '"event"' in line else []
         if not events:
             events = self._text_events(line, number)
@@ -102,9 +107,11 @@ class _Reader:
         marks = list(_TEXT_MARK.finditer(line))
         if not marks:
             self._is_json_lines = self._is_json_lines and not line.startswith("convtune:")
+            if device := _DEVICE.search(line):
+                return self._hint(_job(line[: device.start()]), device.groupdict(), number)
             return []
         self._is_json_lines = False
-        job = _CLOCK.sub("", line[: marks[0].start()]).strip()
+        job = _job(line[: marks[0].start()])
         # A job that dies in mid-line leaves the next one's event on the same line.
         ends = [mark.start() for mark in marks[1:]] + [len(line)]
         return [
@@ -114,7 +121,7 @@ class _Reader:
 
     def _text_event(self, kind: Kind, text: str, job: str, number: int) -> Event:
         if kind is Kind.TOOLCHAIN:
-            return Event(kind, number, job, fields=_fields(text))
+            return self._toolchain(job, _fields(text), number)
         found = _CONV_CONFIG.search(text)
         if not found:
             return Event(Kind.CUT, number)
@@ -137,7 +144,23 @@ class _Reader:
                     return
             else:
                 if record.get("event") in _LOGGED:
-                    yield self._record_event(record, number)
+                    event = self._record_event(record, number)
+                    described = {
+                        **_fields(str(record.get("toolchain"))),
+                        "device": record.get("device"),
+                    }
+                    yield from self._hint(event.job, described, number)
+                    yield event
+
+    def _toolchain(self, job: str, fields: Mapping[str, Any], number: int) -> Event:
+        self._described.add((job, fields.get("device")))
+        return Event(Kind.TOOLCHAIN, number, job, fields=fields)
+
+    def _hint(self, job: str, fields: Mapping[str, Any], number: int) -> list[Event]:
+        """Where a log lacks its [Toolchain] line, other lines tell part of it."""
+        if not isinstance(fields["device"], str) or (job, fields["device"]) in self._described:
+            return []
+        return [self._toolchain(job, fields, number)]
 
     def _record_event(self, record: dict[str, Any], number: int) -> Event:
         if record.get("format", LOG_FORMAT) != LOG_FORMAT:
@@ -149,7 +172,7 @@ class _Reader:
         if kind is Kind.TOOLCHAIN:
             skipped = (*_ENVELOPE, "toolchain")
             fields = {k: str(v) for k, v in record.items() if v is not None and k not in skipped}
-            return Event(kind, number, job, fields=fields)
+            return self._toolchain(job, fields, number)
         conv_config = record.get("conv_config")
         if not isinstance(conv_config, str):
             return Event(Kind.CUT, number)
@@ -157,6 +180,10 @@ class _Reader:
         head = str(record.get("repro", "")).partition("--conv-config")[0]
         flags = _flags(head) if fields.get("status") != "pass" else {}
         return Event(kind, number, job, conv_config, {**fields, "flags": flags})
+
+
+def _job(prefix: str) -> str:
+    return _CLOCK.sub("", prefix).strip()
 
 
 def _fields(text: str) -> dict[str, Any]:

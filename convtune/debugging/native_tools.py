@@ -37,6 +37,7 @@ COUNTERS = {
 _USUAL_FOLDER = "/usr/local/cuda/bin"
 _MOST_PROFILED_LAUNCHES = 16
 _MOST_REPORTS = 10
+_TOOL_PREFIX = re.compile(r"^=+(?:[A-Z]+=+)?\s*")
 _COMPLAINT = re.compile(r"error|not supported", re.IGNORECASE)
 
 
@@ -48,9 +49,9 @@ class Finished:
 
     @property
     def complaint(self) -> str:
-        lines = [line.strip("= ") for line in self.output.splitlines() if line.strip("= ")]
+        lines = [line for line in self.output.splitlines() if line.strip("= ")]
         said = next(filter(_COMPLAINT.search, lines), lines[-1] if lines else "it printed nothing")
-        return "it took too long" if self.status is None else said
+        return "it took too long" if self.status is None else _TOOL_PREFIX.sub("", said)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Tries variants of one failing config, each once, and tells its fault from any other."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -73,14 +73,20 @@ class Prober:
             return not (declined or chooser.why_invalid(candidate, self.target))
         return False
 
-    def in_turn(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
-        """The valid ones, while the next few are compiled on cores that would be idle."""
+    def first(
+        self, candidates: Sequence[Candidate], test: Callable[[Candidate], bool]
+    ) -> Candidate | None:
+        """Tests the valid ones in turn, while the next few compile on cores that would be idle."""
         valid = [each for each in candidates if self.is_valid(each)]
         lookahead = max(1, self._context.settings.compile_jobs - 1)
         for index, candidate in enumerate(valid):
             ahead = valid[index : index + lookahead]
             self._bench.expect(each for each in ahead if each not in self.outcomes)
-            yield candidate
+            if test(candidate):
+                for unneeded in ahead[1:]:
+                    self._bench.forget(unneeded.problem)
+                return candidate
+        return None
 
     def outcome(self, candidate: Candidate) -> Outcome:
         if candidate not in self.outcomes:

@@ -72,8 +72,6 @@ def profile_on_device(session: Session, case: Case) -> Profile:
     """The config is validated first, as by `run`: a wrong kernel's speed means nothing."""
     bench = session.bench(case)
     target, problem = bench.target, case.problem
-    if target.kind is DeviceKind.INTERPRETER:
-        raise UnavailableError("the interpreter's speed says nothing of a GPU's")
     candidate = session.chooser.choose(case, target)
     solver, perf_config = candidate.key
     (result,) = session.run([replace(case, solver=solver, perf_config=perf_config)]).problems

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from convtune.case import Case
+from convtune.debugging.log_events import Event
 from convtune.debugging.suspects import Suspect
 from convtune.errors import InputError
 from convtune.formats.lines import clean
@@ -85,7 +86,7 @@ def replay(
             continue
         errand = _Errand(suspect, _own_toolchain(suspect, case, solver))
         try:
-            logged = _logged_settings(errand, case)
+            logged = _logged_settings(errand, case, solver)
         except InputError as error:
             raise InputError(f"{log_name}, line {suspect.line}: {error}") from None
         batch = batches.setdefault(_amended(settings, given, logged), {})
@@ -145,22 +146,24 @@ def _needs_plugin(solver: str, suspects: Sequence[Suspect]) -> str:
 def _own_toolchain(suspect: Suspect, case: Case, solver: Solver | None) -> Mapping[str, str]:
     """The latest that could have run the config, by preference one of the same job."""
 
-    def fits(fields: Mapping[str, str]) -> bool:
-        kind = fields.get("kind")
+    def likelihood(toolchain: Event) -> tuple[bool, bool, bool, int]:
+        kind = toolchain.fields.get("kind")
         return (
-            case.arch in (None, fields.get("arch"))
-            and suspect.flags.get("device", kind) == kind
-            and (not solver or kind in solver.devices)
+            (not solver or kind in solver.devices) and suspect.flags.get("device", kind) == kind,
+            case.arch == toolchain.fields.get("arch"),
+            toolchain.job == suspect.job,
+            toolchain.line,
         )
 
-    fitting = [each for each in suspect.toolchains if fits(each.fields)]
-    chosen = [each for each in fitting if each.job == suspect.job] or fitting
-    return chosen[-1].fields if chosen else {}
+    return max(suspect.toolchains, key=likelihood).fields if suspect.toolchains else {}
 
 
-def _logged_settings(errand: _Errand, case: Case) -> dict[str, Any]:
-    toolchain = errand.toolchain
-    logged: dict[str, Any] = {"device": toolchain.get("kind"), "timeout": toolchain.get("timeout")}
+def _logged_settings(errand: _Errand, case: Case, solver: Solver | None) -> dict[str, Any]:
+    kind = errand.toolchain.get("kind")
+    logged: dict[str, Any] = {
+        "device": kind if solver and kind in solver.devices else None,
+        "timeout": errand.toolchain.get("timeout"),
+    }
     if logged["device"] == DeviceKind.CPU:
         logged["threads"] = case.num_cu
     if errand.suspect.flags:

@@ -91,8 +91,8 @@ def resident_blocks(warps: int, registers: int, shared: int, target: Target) -> 
         "registers": _REGISTERS_PER_LANE // given * _SCHEDULERS // warps,
         "shared memory": (target.shared_memory + reserved) // max(taken, 1),
     }
-    limit = min(by_resource, key=by_resource.__getitem__)
-    return by_resource[limit], limit
+    blocks = min(by_resource.values())
+    return blocks, " and ".join(name for name, most in by_resource.items() if most == blocks)
 
 
 def cpu_resources(station: Station, candidate: Candidate) -> list[Resources]:

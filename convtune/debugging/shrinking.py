@@ -123,7 +123,7 @@ class Shrinker:
             self._back_up_until_it_recurs()
         self._say("changing one parameter at a time")
         for name in self._best.config:
-            self._first(self._neighbours(name), self._prober.passes)
+            self._prober.first(self._neighbours(name), self._prober.passes)
         self._is_complete = is_reduced
 
     def _reduce(self) -> None:
@@ -172,7 +172,7 @@ class Shrinker:
         return self._best is not before and self._passing is not None
 
     def _accept_first(self, candidates: Sequence[Candidate]) -> None:
-        if found := self._first(candidates, self._is_acceptable):
+        if found := self._prober.first(candidates, self._is_acceptable):
             self._history.append(found)
             count = simpler.multiplications(found.problem)
             self._say(f"still fails: {_label(found)} (multiplications: {count:,})")
@@ -200,7 +200,9 @@ class Shrinker:
         with suppress(InputError), blaming(prober.solver):
             ranked = prober.solver.configs(problem, prober.target)
             configs += itertools.islice(ranked, _RANKED_CONFIGS)
-        found = self._first([prober.variant(problem, each) for each in configs], prober.passes)
+        found = self._prober.first(
+            [prober.variant(problem, each) for each in configs], prober.passes
+        )
         return found.config if found else None
 
     def _default(self, problem: Problem) -> Config:
@@ -216,11 +218,6 @@ class Shrinker:
             values = [self._passing[name], *values]
         changed = (self._prober.variant(best.problem, {**best.config, name: v}) for v in values)
         return [each for each in dict.fromkeys(changed) if each != best]
-
-    def _first(
-        self, candidates: Sequence[Candidate], test: Callable[[Candidate], bool]
-    ) -> Candidate | None:
-        return next(filter(test, self._prober.in_turn(candidates)), None)
 
     def _say(self, text: str) -> None:
         self._last_said = time.monotonic()

@@ -4,7 +4,7 @@ import bdb
 import functools
 import pdb
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
@@ -35,7 +35,7 @@ def step_through(interpretation: Interpretation, buffers: Buffers, stop: Site | 
     Returns whether the kernel ran to its end. A function's launches are all open to `MAIN_LAUNCH`.
     """
     is_function = isinstance(interpretation.kernel, OpaqueKernel)
-    debugger = _KernelDebugger()
+    debugger = _KernelDebugger(interpretation.source_files)
     has_stopped = False
 
     def on_start(site: Site | None) -> None:
@@ -67,8 +67,9 @@ def step_through(interpretation: Interpretation, buffers: Buffers, stop: Site | 
 
 
 class _KernelDebugger(pdb.Pdb):
-    def __init__(self) -> None:
+    def __init__(self, source_files: Collection[str]) -> None:
         super().__init__(nosigint=True)
+        self._source_files = source_files
 
     def stop_here(self, frame: FrameType) -> bool:
         return self._is_kernel_code(frame) and super().stop_here(frame)
@@ -87,16 +88,9 @@ class _KernelDebugger(pdb.Pdb):
         module = frame.f_globals.get("__name__", "")
         if module.startswith("triton.") or frame.f_code.co_name == "<module>":
             return False
-        # An installed plug-in's function lies among the libraries, and is the first one called.
-        first = frame
-        while first.f_back and first.f_back is not self.botframe:
-            first = first.f_back
-        is_beside_first = first.f_back is not None and first.f_globals is frame.f_globals
-        return (
-            _REWRITTEN_MARK in frame.f_globals
-            or _is_users_source(frame.f_code.co_filename)
-            or (is_beside_first and not module.startswith(("convtune.", "contextlib")))
-        )
+        filename = frame.f_code.co_filename
+        is_interpreted = _REWRITTEN_MARK in frame.f_globals
+        return is_interpreted or filename in self._source_files or _is_users_source(filename)
 
 
 @functools.cache
