@@ -1,6 +1,7 @@
 """`convtune.load`: a kernel to call from a program, on the program's own arrays."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -49,6 +50,9 @@ class Convolution:
         self._capturer: CallCapturer | None = None
         if wish := call_capture():
             self._capturer = CallCapturer(wish, candidate, solver, self._kernel, driver, settings)
+        self._result = candidate.problem.result_role
+        # A GPU's launches take only addresses, so flat views would just cost time.
+        self._takes_addresses = bool(program and driver.torch_device and not self._capturer)
 
     def __call__(self, x: Any, w: Any, y: Any) -> Any:
         """Fills and returns y (forward), x (backward data) or w (backward weights).
@@ -58,19 +62,26 @@ class Convolution:
         in a CUDA graph.
         """
         arrays = {"x": x, "w": w, "y": y}
-        buffers, write_back = self._operands.flatten(arrays)
+        misfits = self._operands.misfits(arrays)
+        if self._takes_addresses and not misfits:
+            self._launch(arrays)
+            return arrays[self._result]
+        buffers = self._operands.flatten(arrays, misfits)
         if self._capturer is None:
             self._launch(buffers)
         else:
             self._capturer.call(self._launch, buffers)
-        write_back()
-        return arrays[self.problem.result_role]
+        if self._result in misfits:
+            self._operands.write_back(buffers, arrays)
+        return arrays[self._result]
 
     def _launch(self, buffers: Buffers) -> None:
         if isinstance(self._kernel, OpaqueKernel):
             self._kernel.function(*self._operands.on_torch_axes(buffers))
+        elif workspaces := self._kernel.workspaces:
+            self._bind({**buffers, **self._operands.allocate(workspaces)})()
         else:
-            self._bind({**buffers, **self._operands.allocate(self._kernel.workspaces)})()
+            self._bind(buffers)()
 
     def __repr__(self) -> str:
         return f"<convtune.Convolution {self.solver} for {self.problem}>"
@@ -108,10 +119,22 @@ def _load_once(driver: Driver, candidate: Candidate, kernel: Any) -> Callable[[B
     key = (driver, candidate, candidate.solver.source)
     if key not in _loaded:
         try:
-            _loaded[key] = driver.load(kernel)
+            bind = driver.load(kernel)
         except TooBigError as error:
             raise UnavailableError(f"the config is invalid: it {error}") from None
+        _loaded.setdefault(key, bind if driver.torch_device else _one_at_a_time(bind))
     return _loaded[key]
+
+
+def _one_at_a_time(bind: Callable[[Buffers], Call]) -> Callable[[Buffers], Call]:
+    """Neither an IREE context nor Triton's interpreter may be entered by two threads at once."""
+    lock = threading.Lock()
+
+    def call(buffers: Buffers) -> None:
+        with lock:
+            bind(buffers)()
+
+    return lambda buffers: functools.partial(call, buffers)
 
 
 def _why_no_usable_gpu() -> str | None:

@@ -1,7 +1,7 @@
 """Checks a caller's arrays, and presents them as the flat buffers that a kernel takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,9 +131,8 @@ class Operands:
                     return [*misfits, result]
         return misfits
 
-    def flatten(self, arrays: Mapping[str, Any]) -> tuple[Buffers, Callable[[], None]]:
-        """The buffers, and a function to call afterwards, in case the result's was a copy."""
-        misfits = self.misfits(arrays)
+    def flatten(self, arrays: Mapping[str, Any], misfits: Sequence[Role]) -> Buffers:
+        """The arrays' own memory, and copies of the misfits."""
         buffers: dict[str, Array] = {}
         for role, expected in self._expected.items():
             if role not in misfits:
@@ -142,12 +141,11 @@ class Operands:
             buffers[role] = self._library.empty(expected.numel, self._problem.tensor(role).dtype)
             if role != self._result:
                 self._library.copy(self._viewed(buffers, role), arrays[role])
+        return buffers
 
-        def write_back() -> None:
-            if self._result in misfits:
-                self._library.copy(arrays[self._result], self._viewed(buffers, self._result))
-
-        return buffers, write_back
+    def write_back(self, buffers: Buffers, arrays: Mapping[str, Any]) -> None:
+        """For a result that was a misfit."""
+        self._library.copy(arrays[self._result], self._viewed(buffers, self._result))
 
     def on_torch_axes(self, buffers: Buffers) -> list[Array]:
         return [self._viewed(buffers, role) for role in ROLES]

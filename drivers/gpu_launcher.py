@@ -23,6 +23,7 @@ _L2_PROMOTION_128B = 2
 # Each element type's CUtensorMapDataType, and its size.
 _TENSOR_MAP_TYPES = {"i8": (0, 1), "i32": (3, 4), "fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
 _TENSOR_MAP_BYTES = 128
+_MOST_DESCRIPTORS_KEPT = 64
 
 
 class DeviceError(RuntimeError):
@@ -53,15 +54,19 @@ class _Library:
         self._prefix = "cu" if self.is_cuda else "hip"
 
     def __call__(self, name: str, *arguments: Any) -> None:
-        if status := self.unchecked(name, *arguments):
-            text = ctypes.c_char_p()
-            self.unchecked(
-                "GetErrorString" if self.is_cuda else "DrvGetErrorString", status, byref(text)
-            )
-            raise DeviceError(f"{self._prefix}{name}: {(text.value or b'').decode() or status}")
+        if status := self.function(name)(*arguments):
+            raise self.error(name, status)
 
-    def unchecked(self, name: str, *arguments: Any) -> int:
-        return int(getattr(self._handle, self._prefix + name)(*arguments))
+    def function(self, name: str) -> Callable[..., int]:
+        """It returns a status, which is 0 for success."""
+        function: Callable[..., int] = getattr(self._handle, self._prefix + name)
+        return function
+
+    def error(self, name: str, status: int) -> DeviceError:
+        text = ctypes.c_char_p()
+        describe = self.function("GetErrorString" if self.is_cuda else "DrvGetErrorString")
+        describe(status, byref(text))
+        return DeviceError(f"{self._prefix}{name}: {(text.value or b'').decode() or status}")
 
 
 _library = functools.cache(_Library)
@@ -144,13 +149,19 @@ class Parameters:
         no_interleave = zero_fill = 0
         modes = (no_interleave, layout["swizzle"], _L2_PROMOTION_128B, zero_fill)
 
-        def encode(address: int) -> None:
+        # A model's tensors come back to the same few addresses at every step.
+        @functools.lru_cache(maxsize=_MOST_DESCRIPTORS_KEPT)
+        def encode(address: int) -> bytes:
             base = c_void_p(address + view["offset"] * itemsize)
             call = _library(backend)
             call("TensorMapEncodeTiled", descriptor, data_type, rank, base, *geometry, *modes)
+            return descriptor.raw
+
+        def set_address(address: int) -> None:
+            descriptor.raw = encode(address)
 
         backend = self._backend
-        self._setters.append((view["buffer"], encode))
+        self._setters.append((view["buffer"], set_address))
 
 
 class Launcher:
@@ -170,12 +181,19 @@ class Launcher:
         self._lock = threading.Lock()
         self._context = c_void_p()
         self._function = c_void_p()
+        # Looked up once, since a model launches hundreds of kernels in each step.
+        suffix = "_v2" if self._call.is_cuda else ""
+        self._launch_name = "LaunchKernelEx" if self._call.is_cuda else "ModuleLaunchKernel"
+        self._launch = self._call.function(self._launch_name)
+        self._push = self._call.function(f"CtxPushCurrent{suffix}")
+        self._pop = self._call.function(f"CtxPopCurrent{suffix}")
+        self._popped = byref(c_void_p())
         self._call("Init", 0)
         self._call("DevicePrimaryCtxRetain", byref(self._context), device)
         module = c_void_p()
         with self._on_device():
             self._call("ModuleLoadData", byref(module), image)
-            unload = weakref.finalize(self, self._call.unchecked, "ModuleUnload", module)
+            unload = weakref.finalize(self, self._call.function("ModuleUnload"), module)
             unload.atexit = False
             symbol = metadata["symbol"].encode()
             self._call("ModuleGetFunction", byref(self._function), module, symbol)
@@ -194,25 +212,33 @@ class Launcher:
     def __call__(self, addresses: Mapping[str, int], stream: int = 0) -> None:
         """Enqueues the kernel, given the device address of each buffer that it names."""
         config, block = self._config, self._parameters.block
-        with self._lock, self._on_device():
-            self._parameters.point_at(addresses)
-            if self._call.is_cuda:
-                config.stream = stream
-                self._call("LaunchKernelEx", byref(config), self._function, block, None)
-            else:
-                sizes = (*config.grid, *config.block, config.shared_bytes)
-                queue = c_void_p(stream)
-                self._call("ModuleLaunchKernel", self._function, *sizes, queue, block, None)
+        with self._lock:
+            self._enter_context()
+            try:
+                self._parameters.point_at(addresses)
+                if self._call.is_cuda:
+                    config.stream = stream
+                    status = self._launch(byref(config), self._function, block, None)
+                else:
+                    sizes = (*config.grid, *config.block, config.shared_bytes)
+                    status = self._launch(self._function, *sizes, c_void_p(stream), block, None)
+            finally:
+                self._pop(self._popped)
+        if status:
+            raise self._call.error(self._launch_name, status)
+
+    def _enter_context(self) -> None:
+        """The calling thread may have another context current, or none, as autograd's can."""
+        if status := self._push(self._context):
+            raise self._call.error("CtxPushCurrent", status)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """The calling thread may have another context current, or none, as autograd's can."""
-        suffix = "_v2" if self._call.is_cuda else ""
-        self._call(f"CtxPushCurrent{suffix}", self._context)
+        self._enter_context()
         try:
             yield
         finally:
-            self._call.unchecked(f"CtxPopCurrent{suffix}", byref(c_void_p()))
+            self._pop(self._popped)
 
 
 def _launch_config(metadata: Mapping[str, Any], grid: Sequence[int]) -> _LaunchConfig:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -24,7 +25,7 @@ _switched_off: list[None] = []
 
 @contextmanager
 def disabled() -> Iterator[None]:
-    """Leaves every eager call that begins meanwhile, on any thread, to torch."""
+    """Leaves every call that begins meanwhile, on any thread, to torch."""
     _switched_off.append(None)
     try:
         yield
@@ -98,14 +99,21 @@ REPLACEMENTS = {
 
 def _ours(input: Any, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tensor | None:
     """The output, or None to leave the whole call, errors included, to torch."""
-    is_compiling = torch.compiler.is_compiling()
-    if not is_compiling and (_switched_off or torch._C._is_tracing()):
+    if _switched_off or _is_transformed():
         return None
-    if torch._C._functorch.get_dynamic_layer_stack_depth() or forward_ad._current_level >= 0:
-        return None
-    is_traced = is_compiling or operators.is_observed()
-    if not (_is_plain(input) and _is_plain(weight) and (bias is None or _is_plain(bias))):
-        return None
+    is_traced = torch.compiler.is_compiling()
+    if not is_traced and torch._C._is_torch_function_mode_enabled():
+        # A mode would see, and slow, every step of the way to the kernel, and the kernel's own.
+        with torch._C.DisableTorchFunction():
+            return _ours(input, weight, bias, options)
+    for tensor in (input, weight) if bias is None else (input, weight, bias):
+        if type(tensor) not in _PLAIN_TYPES:
+            if not isinstance(tensor, _TRACERS_TYPES):
+                return None  # A subclass, such as DTensor, knows torch's convolution and not ours.
+            is_traced = True
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return None
+    is_traced = is_traced or operators.is_observed()
     geometry = read_geometry(*options) if is_traced else _eager_geometry(options)
     dtype = compute_dtype(input, weight, bias)
     if geometry is None or dtype is None:
@@ -117,11 +125,11 @@ def _ours(input: Any, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tenso
     return None if output is None else output.squeeze(0)
 
 
-def _is_plain(tensor: Any) -> bool:
-    """Subclasses, such as DTensor, know torch's convolution and not ours."""
-    if type(tensor) not in _PLAIN_TYPES and not isinstance(tensor, _TRACERS_TYPES):
-        return False
-    return tensor.layout == torch.strided and not tensor.is_nested
+def _is_transformed() -> bool:
+    """By torch.func, forward-mode autograd or TorchScript, which have rules for torch's alone."""
+    # Of the ways to ask this, only isinstance is traced rightly by torch.compile.
+    is_mapped = isinstance(_functorch.peek_interpreter_stack(), _functorch.CInterpreter)
+    return bool(is_mapped or forward_ad._current_level >= 0 or torch.jit.is_tracing())
 
 
 def _eager_geometry(options: tuple[Any, ...]) -> Geometry | None:
@@ -145,7 +153,7 @@ def _eagerly(
     plan = plans.plan_for(input, weight, geometry, dtype)
     if plan is None or not plans.is_right_bias(bias, weight, geometry):
         return None
-    return operators.ConvtuneConvolution.apply(*_cast(input, weight, bias, dtype), plan)
+    return operators.eager_convolution(*_cast(input, weight, bias, dtype), plan)
 
 
 def _cast(

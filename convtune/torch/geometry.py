@@ -77,7 +77,7 @@ def _is_integer(value: Any) -> bool:
 def compute_dtype(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
     """The type that the convolution runs in, under any autocast. None if no kernel could."""
     device, dtype = input.device, input.dtype
-    kind = device.type
+    kind = "cuda" if input.is_cuda else device.type
     if kind not in ("cuda", "cpu") or dtype not in DTYPES:
         return None
     is_cast = torch.is_autocast_enabled(kind)

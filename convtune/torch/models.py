@@ -1,6 +1,7 @@
 """`optimize`, which tunes a model's convolutions, and `choices`, which says what each got."""
 
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, Unpack
 
@@ -9,7 +10,7 @@ import torch
 from convtune.api import Options, resolve_options
 from convtune.case import Case
 from convtune.drivers.devices import Device
-from convtune.errors import InputError
+from convtune.errors import ConvtuneError, InputError
 from convtune.formats import Defaults, read_case, write_case
 from convtune.messages import Notes
 from convtune.problem import Direction, Problem
@@ -18,7 +19,9 @@ from convtune.solvers.base import Solver
 from convtune.torch.discovery import Use, find_convolutions
 from convtune.torch.plans import selector
 from convtune.torch.routing import is_stock_layer, route
-from convtune.torch.selection import Store, device_of
+from convtune.torch.selection import Selection, device_of
+from convtune.torch.store import Store, Winner
+from convtune.tuning.pool import CompilePool
 from convtune.tuning.session import Session
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -93,17 +96,33 @@ def _tune_and_adopt(
     settings = replace(
         settings, device=str(device), threads=device.threads, baseline=True, shard=None
     )
-    store = Store(settings, Notes(settings), given)
-    try:
+    notes = Notes(settings)
+    with Store(settings, notes, given) as store:
         reasons = {}
         if cases := [Case(each) for each in problems if not store.is_settled(each, device)]:
+            notes.note(f"tuning {len(cases)} of the model's {len(problems)} problems on {device}")
             with Session(settings, given=given) as session:
                 reasons = {each.problem: each.reason for each in session.tune(cases).problems}
-        for problem in problems:
-            winner = store.winner(problem, [device])
-            selector.adopt(problem, device, winner, reasons.get(problem, ""))
-    finally:
-        store.close()
+        selections = [Selection.of(store.winner(problem, device)) for problem in problems]
+    for problem, selection in zip(problems, selections, strict=True):
+        if not selection.winner:
+            selection.why_torch = reasons.get(problem) or selection.why_torch
+        elif not selection.winner.baseline_us:
+            selection.why_torch = "torch's kernel could not be timed"
+    _fill_cache([each.winner for each in selections if each.winner and not each.why_torch])
+    for problem, selection in zip(problems, selections, strict=True):
+        selector.adopt(problem, device, selection)
+
+
+def _fill_cache(winners: Sequence[Winner]) -> None:
+    """Compiles side by side what a database from another machine names. Loading reports errors."""
+    with suppress(ConvtuneError):
+        if missing := [winner for winner in winners if winner.needs_compiling()]:
+            target, settings = missing[0].driver.target, missing[0].settings
+            with closing(CompilePool(target, settings, settings.compile_jobs)) as pool:
+                pool.expect(winner.candidate for winner in missing)
+                for winner in missing:
+                    pool.take(winner.candidate)
 
 
 def _route(model: torch.nn.Module, uses: Sequence[Use]) -> None:
@@ -118,7 +137,7 @@ def _route(model: torch.nn.Module, uses: Sequence[Use]) -> None:
 
 def _choice(layer: str, problem: Problem, device: torch.device) -> Choice:
     selection = selector.selection(problem, device_of(device))
-    selector.load_if_compiled(selection)
+    selector.load(selection)
     ours, winner = selection.convolution, selection.winner
     return Choice(
         layer,

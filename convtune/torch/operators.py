@@ -71,7 +71,7 @@ convolution_backward = torch.library.custom_op(
     "convtune::convolution_backward",
     _gradients,
     mutates_args=(),
-    schema=f"(Tensor gradient, Tensor input, Tensor weight, bool[] wanted, {_GEOMETRY}) -> Tensor[]",
+    schema=f"(Tensor grad, Tensor input, Tensor weight, bool[] wanted, {_GEOMETRY}) -> Tensor[]",
     tags=_TAGS,
 )
 
@@ -120,3 +120,7 @@ class ConvtuneConvolution(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         is_traced = is_observed() or type(gradient) is not torch.Tensor
         return *_backward(ctx, gradient, as_operator=is_traced), None
+
+
+# The Python layer round `apply` serves only torch.func, whose calls never come this far.
+eager_convolution = super(torch.autograd.Function, ConvtuneConvolution).apply

@@ -12,7 +12,7 @@ from convtune.torch import fallback
 from convtune.torch.fallback import Gradients
 from convtune.torch.geometry import Geometry, current_math, memory_format, problems_of
 from convtune.torch.selection import Selector, device_of
-from convtune.validation.arrays import arrays_for
+from convtune.validation.arrays import arrays_for, torch_dtype
 
 _MOST_PLANS = 1 << 14
 _UNSEEN: Any = object()
@@ -21,37 +21,43 @@ _UNSEEN: Any = object()
 class TensorKernel:
     """One of our kernels, which takes torch's tensors and allocates its result."""
 
-    def __init__(self, convolution: Convolution, device: torch.device, dtype: Any, rank: int):
+    def __init__(self, convolution: Convolution, device: torch.device, dimensions: int) -> None:
         problem = convolution.problem
         self._convolution = convolution
         self._label = f"convtune::{problem.direction} {convolution.solver}"
-        self._device, self._dtype = device, dtype
+        self._device, self._dtype = device, torch_dtype(problem.x_type)
         view = problem.torch_view(problem.result_role)
         assert view, "torch's own layouts keep the groups with the channels"
         self._shape, self._strides = view.shape, view.strides
-        self._is_1d = rank == 1
+        self._is_1d = dimensions == 3
         if self._is_1d:
             self._shape, self._strides = (
                 each[:2] + each[3:] for each in (view.shape, view.strides)
             )
-        self._to_numpy = arrays_for("cpu").to_numpy if device.type == "cpu" else None
+        self._takes_tensors = device.type == "cuda" and not self._is_1d
 
     def __call__(self, x: Any, w: Any, y: Any) -> torch.Tensor:
         """Returns the tensor whose place is taken by None."""
         result = torch.empty_strided(
             self._shape, self._strides, dtype=self._dtype, device=self._device
         )
-        arrays = [result if each is None else each for each in (x, w, y)]
-        if self._is_1d:
-            arrays = [each.detach().unsqueeze(2) for each in arrays]
-        if self._to_numpy:
-            arrays = [self._to_numpy(each.resolve_neg()) for each in arrays]
+        tensors = (
+            result if x is None else x,
+            result if w is None else w,
+            result if y is None else y,
+        )
+        arrays = tensors if self._takes_tensors else [self._adapted(each) for each in tensors]
         if profiler._is_profiler_enabled:
             with profiler.record_function(self._label):
                 self._convolution(*arrays)
         else:
             self._convolution(*arrays)
         return result
+
+    def _adapted(self, tensor: torch.Tensor) -> Any:
+        """A problem has at least two spatial axes, and a CPU kernel takes NumPy's arrays."""
+        tensor = tensor.detach().unsqueeze(2) if self._is_1d else tensor
+        return arrays_for("cpu").to_numpy(tensor.resolve_neg()) if tensor.is_cpu else tensor
 
 
 class Plan:
@@ -178,7 +184,7 @@ def _make_plan(
     for problem in problems:
         selection = selector.selection(problem, device_of(input.device))
         if may_load:
-            selector.load_if_compiled(selection)
+            selector.load(selection)
         loaded = selection.convolution
-        kernels.append(loaded and TensorKernel(loaded, input.device, dtype, len(geometry.stride)))
+        kernels.append(TensorKernel(loaded, input.device, input.dim()) if loaded else None)
     return Plan(geometry, memory_format(input, weight), kernels) if any(kernels) else None

@@ -44,7 +44,7 @@ class _Redirect(TorchFunctionMode):  # type: ignore[misc]
 def route(module: nn.Module) -> None:
     if isinstance(module, _Routed | torch.jit.ScriptModule):
         return
-    original = type(module)
+    original: Any = type(module)
     if parametrize.is_parametrized(module):
         # torch has made it a class too, which must stay outermost to be removable.
         base = _routed_class(original.__bases__[0])

@@ -1,5 +1,7 @@
 """Tensors and comparisons for the tests of convtune.torch."""
 
+from contextlib import contextmanager
+
 import torch
 
 
@@ -19,3 +21,13 @@ def results(function, *arguments, **options):
 
 def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@contextmanager
+def our_kernels():
+    """A list that then holds "DIRECTION SOLVER" for each kernel of ours that the profiler saw."""
+    names = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield names
+    ours = (event.name.partition("convtune::")[2] for event in profile.events())
+    names += [name for name in ours if " " in name]

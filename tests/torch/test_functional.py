@@ -99,10 +99,11 @@ def test_autocast_picks_the_winners_of_its_own_type(layer, store_winners, calls)
 def test_views_of_any_strides_and_alignment_are_taken(layer, calls):
     input = integers(2, 4, 6, 13)[..., 1::2]
     weight = integers(6 * 4 * 3 * 3 + 1)[1:].view(6, 4, 3, 3)
-    for function in ours.conv2d, F.conv2d:
-        gradients = torch.autograd.grad(function(input, weight).relu_().sum(), (input, weight))
-        layer = (*layer, gradients)
-    assert_same(*layer[-2:])
+
+    def gradients(function):
+        return torch.autograd.grad(function(input, weight).sum(), (input, weight))
+
+    assert_same(gradients(ours.conv2d), gradients(F.conv2d))
     assert calls == EACH_ONCE
 
 

@@ -13,7 +13,7 @@ import convtune
 import convtune.torch as ours
 from convtune.torch.discovery import find_convolutions
 from convtune.tuning.session import Session
-from tests.support.tensors import assert_same, integers
+from tests.support.tensors import assert_same, integers, our_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -190,11 +190,9 @@ def test_tuning_measures_both_sides_and_uses_the_faster(images, tmp_path):
     assert [choice.problem.direction for choice in choices] == ["fwd", "wrw"]
     for choice in choices:
         assert choice.solver == ("vector" if choice.time_us < choice.baseline_us else None)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with our_kernels() as names:
         assert_same(step(model, images), step(original, images))
-    assert [event.name for event in profile.events() if event.name.startswith("convtune::")] == [
-        f"convtune::{choice.problem.direction} vector" for choice in choices if choice.solver
-    ]
+    assert names == [f"{choice.problem.direction} vector" for choice in choices if choice.solver]
 
 
 @pytest.mark.parametrize(

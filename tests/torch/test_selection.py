@@ -2,6 +2,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from convtune.settings import Settings
 from convtune.solvers.registry import Registry
 from tests.support.command import environment
 from tests.support.numpy_kernels import store_winner
-from tests.support.tensors import assert_same, integers
+from tests.support.tensors import assert_same, integers, our_kernels
 
 TEXT = "conv -n 2 -c 4 -H 6 -W 6 -k 8 -y 3 -x 3 -F 1 -I NCHW -f NCHW -O NCHW"
 PROBLEM = read_case(TEXT).problem
@@ -26,10 +27,10 @@ def convolve():
     input, weight = integers(2, 4, 6, 6), integers(8, 4, 3, 3)
 
     def call():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with our_kernels() as names:
             output = ours.conv2d(input, weight)
         assert_same(output, F.conv2d(input, weight))
-        return [event.name for event in profile.events() if event.name.startswith("convtune::")]
+        return names
 
     return call
 
@@ -37,7 +38,7 @@ def convolve():
 @pytest.mark.parametrize(("baseline_us", "is_ours"), [(None, True), (11, True), (10, False)])
 def test_a_winner_is_used_unless_torch_measured_as_fast(baseline_us, is_ours, convolve):
     store_winner(PROBLEM, baseline_us=baseline_us)
-    assert convolve() == ["convtune::fwd counting"] * is_ours
+    assert convolve() == ["fwd counting"] * is_ours
 
 
 def test_a_stale_winner_is_not_used(convolve, capsys):
@@ -70,13 +71,13 @@ def test_a_winner_stored_elsewhere_is_found_after_a_refresh(convolve):
     store_winner(PROBLEM)
     assert convolve() == []
     ours.refresh()
-    assert convolve() == ["convtune::fwd counting"]
+    assert convolve() == ["fwd counting"]
 
 
 def test_what_this_process_tunes_is_used_at_once(convolve):
     assert convolve() == []
     convtune.tune(TEXT, solver="counting")
-    assert convolve() == ["convtune::fwd counting"]
+    assert convolve() == ["fwd counting"]
 
 
 def test_a_damaged_database_draws_one_warning(convolve, monkeypatch, tmp_path, capsys):
@@ -96,7 +97,17 @@ def test_a_winner_that_is_not_in_the_cache_is_compiled_elsewhere(convolve, monke
     give_up = time.monotonic() + 300
     while not convolve() and time.monotonic() < give_up:
         time.sleep(0.2)
-    assert convolve() == ["convtune::fwd vector"]
+    assert convolve() == ["fwd vector"]
+
+
+def test_a_call_can_be_captured_with_its_own_tensors(monkeypatch, tmp_path):
+    monkeypatch.setenv("CONVTUNE_CAPTURE", str(tmp_path / "captured"))
+    monkeypatch.setenv("CONVTUNE_CAPTURE_CALL", "2")
+    store_winner(PROBLEM)
+    weight = integers(8, 4, 3, 3)
+    outputs = [ours.conv2d(integers(2, 4, 6, 6), weight) for _ in range(3)]
+    (saved,) = (tmp_path / "captured").rglob("y.npy")
+    assert_same(torch.from_numpy(np.load(saved)), outputs[1].detach())
 
 
 def test_torch_is_loaded_only_when_convtune_torch_is_first_used():

@@ -5,7 +5,8 @@ import torch
 
 from convtune.errors import ConvtuneError
 from convtune.formats import Defaults, read_cases, write_case
-from convtune.torch.zoo import torchvision_cases
+from convtune.torch.discovery import find_convolutions
+from convtune.torch.zoo import import_torchvision_models, torchvision_cases
 from tests.support.command import ROOT, convtune
 
 if importlib.util.find_spec("torchvision") is None:
@@ -27,6 +28,16 @@ def test_resnet50_gives_the_problems_of_its_workload():
     listed = convtune("convert", "--model", "torchvision:resnet50", *flags)
     workload = read_cases([], [ROOT / "workloads" / "resnet50.txt"])
     assert listed.stdout.splitlines() == [write_case(case) for case in workload], listed.stderr
+
+
+def test_optimize_finds_the_problems_of_the_resnet50_workload():
+    model = import_torchvision_models().resnet50().to(memory_format=torch.channels_last)
+    images = torch.empty(1, 3, 224, 224).to(memory_format=torch.channels_last)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = {use.problem for use in find_convolutions(model, images)}
+    lines = (ROOT / "workloads" / "resnet50.txt").read_text().replace("fp16", "bfp16")
+    workload = read_cases(lines.splitlines()[1:], [], Defaults(batchsize=1))
+    assert found == {case.problem for case in workload}
 
 
 def test_each_type_is_listed_in_the_directions_that_it_has():

@@ -1,0 +1,123 @@
+import copy
+
+import pytest
+
+import convtune
+
+torch = pytest.importorskip("torch")
+
+import torch.nn.functional as F  # noqa: E402
+
+from tests.support.tensors import assert_same, integers, our_kernels, results  # noqa: E402
+
+pytestmark = pytest.mark.gpu
+
+LAYER = "-n 8 -c 64 -H 14 -W 14 -k 128 -y 3 -x 3 -p 1 -q 1 -I NHWC -f NHWC -O NHWC"
+SEQUENCE = "convfp16 -n 4 -c 32 -H 1 -W 50 -k 16 -y 1 -x 3 -F 1 -I NCHW -f NCHW -O NCHW"
+DIRECTIONS = ["bwd", "fwd", "wrw"]
+
+
+@pytest.fixture(autouse=True)
+def winners(monkeypatch, tmp_path_factory):
+    """Tuned once, with no baseline, so that every winner is used."""
+    database = tmp_path_factory.getbasetemp() / "torch-on-the-card.db"
+    monkeypatch.setenv("CONVTUNE_DB", str(database))
+    if not database.exists():
+        tuned = convtune.tune([f"convfp16 {LAYER}", f"conv {LAYER} -F 1", SEQUENCE], max_trials=1)
+        assert tuned.exit_code == 0, tuned.failures
+    convtune.torch.refresh()
+    torch.manual_seed(0)
+
+
+def layer(dtype=torch.float16, channels=64):
+    shapes = (8, channels, 14, 14), (128, 64, 3, 3)
+    return [integers(*s, dtype=dtype, device="cuda", layout=torch.channels_last) for s in shapes]
+
+
+def exactly(function, *arguments, **options):
+    """In float64, since cuDNN may choose an algorithm that rounds even small integers."""
+    wide = [each.detach().double().requires_grad_() for each in arguments]
+    return tuple(each.half() for each in results(function, *wide, **options))
+
+
+def directions(names):
+    return sorted(name.split()[0] for name in names)
+
+
+def test_every_direction_runs_our_kernel_under_autocast():
+    # Two sets of tensors in turns, so that a launch which kept an address would show.
+    for arguments in [layer(torch.float32), layer(torch.float32)] * 2:
+        bias = integers(128, device="cuda")
+        with torch.autocast("cuda", torch.float16), our_kernels() as names:
+            found = results(convtune.torch.conv2d, *arguments, bias, padding="same")
+        expected = exactly(F.conv2d, *arguments, bias, padding=1)
+        assert_same(tuple(each.half() for each in found), expected)
+        assert directions(names) == DIRECTIONS
+
+
+def test_transposed_and_1d_calls_run_our_kernels():
+    arguments = layer(channels=128)
+    sequence = [
+        integers(*s, dtype=torch.float16, device="cuda") for s in ((4, 32, 50), (16, 32, 3))
+    ]
+    with our_kernels() as names:
+        transposed = results(convtune.torch.conv_transpose2d, *arguments, padding=1)
+        output = convtune.torch.conv1d(*sequence)
+    assert_same(transposed, exactly(F.conv_transpose2d, *arguments, padding=1))
+    assert_same(output, exactly(F.conv1d, *sequence)[0])
+    assert directions(names) == ["bwd", "fwd", "fwd", "wrw"]
+
+
+def test_an_ieee_winner_serves_only_while_tf32_is_off(monkeypatch):
+    arguments = layer(torch.float32)
+    for allows_tf32 in True, False, True:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allows_tf32)
+        with our_kernels() as names:
+            convtune.torch.conv2d(*arguments, padding=1)
+        assert directions(names) == ([] if allows_tf32 else ["fwd"])
+
+
+@pytest.mark.parametrize("is_warm", [True, False])
+def test_a_graph_holds_the_kernels_that_were_loaded_before_its_capture(is_warm):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        arguments = layer()
+        results(convtune.torch.conv2d if is_warm else F.conv2d, *arguments, padding=1)
+    with our_kernels() as names, torch.cuda.graph(graph, stream=stream):
+        found = results(convtune.torch.conv2d, *arguments, padding=1)
+    assert directions(names) == DIRECTIONS * is_warm
+    for each in arguments:
+        each.detach().neg_()
+    graph.replay()
+    torch.cuda.synchronize()
+    expected = exactly(F.conv2d, *[each.detach() for each in arguments], padding=1)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0 if is_warm else 1)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_call_runs_our_kernels(mode):
+    torch.compiler.reset()
+    compiled = torch.compile(convtune.torch.conv2d, fullgraph=True, mode=mode)
+    with our_kernels() as names:
+        results(compiled, *layer(), padding=1)
+    assert sorted(set(directions(names))) == DIRECTIONS
+    for _ in range(3):
+        arguments = layer()
+        expected = exactly(F.conv2d, *arguments, padding=1)
+        assert_same(results(compiled, *arguments, padding=1), expected)
+
+
+def test_optimize_uses_what_it_measured_to_be_faster(tmp_path):
+    model = torch.nn.Conv2d(3, 64, 7, 2, 3).cuda().to(memory_format=torch.channels_last)
+    images = torch.randn(32, 3, 128, 128, device="cuda")
+    original = copy.deepcopy(model)
+    with torch.autocast("cuda", torch.float16):
+        convtune.torch.optimize(model, images, max_trials=2, db=tmp_path / "own.db")
+        with our_kernels() as names:
+            found = model(images)
+            found.float().square().mean().backward()
+        torch.testing.assert_close(found, original(images), rtol=1e-2, atol=1e-2)
+    choices = convtune.torch.choices(model)
+    assert [each.problem.direction for each in choices] == ["fwd", "wrw"]
+    faster = [each.problem.direction for each in choices if each.time_us < each.baseline_us]
+    assert directions(names) == faster, "\n".join(map(str, choices))
