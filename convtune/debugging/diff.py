@@ -1,12 +1,12 @@
 """Finds the first compiler stage at which two kept folders part."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from convtune.debugging.changes import changed_lines
 from convtune.debugging.folder import SOURCE_STAGE, Folder
-from convtune.debugging.locations import canonical, without_locations
+from convtune.debugging.locations import without_locations
 from convtune.debugging.stages import TEXT_SUFFIXES, Stages, list_stages, read_stage
 from convtune.errors import InputError
 from convtune.launches import MAIN_LAUNCH
@@ -82,6 +82,5 @@ def _why_missing(folder: Folder, launch: str) -> str:
 def _text_difference(files: Sequence[Path], contents: Sequence[bytes]) -> list[str]:
     suffix = files[0].suffix
     ours, theirs = (without_locations(each.decode(errors="replace"), suffix) for each in contents)
-    if canonical(ours, suffix) == canonical(theirs, suffix):
-        return []
-    return list(difflib.unified_diff(ours, theirs, str(files[0]), str(files[1]), lineterm=""))
+    changes = list(changed_lines(ours, theirs, suffix))
+    return [f"--- {files[0]}", f"+++ {files[1]}", *changes] if changes else []

@@ -18,34 +18,20 @@ _LLVM_NOISE = re.compile(
     r"|,? !dbg !\d+"
     # IREE's tables of the file and line that each function came from.
     r"|^@\w*(?:source_locations|stage_location\w*|stage_names) = .*"
-    r'|^@\d+ = private constant \[\d+ x i8\] c".*\.mlir\\00".*',
+    r'|^@\d+ = private constant \[\d+ x i8\] c".*',
     re.MULTILINE,
 )
 
 _SECTION = re.compile(r"\s*\.(?:section|text|data|amdgpu_metadata|visible|entry)\b\s*\"?(\S*)")
+_DEBUG_SECTION = re.compile(r"^\.debug|source_locations|stage_location|stage_names|__unnamed")
 _ASSEMBLY_NOISE = re.compile(
     r"\s*(?:\.(?:loc|file)\s|(?:\$L__|\.L)(?:tmp|func_begin|func_end)\d+:)"
 )
-
-# Compilers name values after their locations, and number labels and metadata among them.
-_LOCAL_NAME = re.compile(r"%[\w.$-]+|\^bb\d+|\.Ltmp\d+")
 
 
 def without_locations(text: str, suffix: str) -> list[str]:
     strip = _STRIPPERS.get(suffix, str)
     return [line.rstrip() for line in strip(text).splitlines() if line.strip()]
-
-
-def canonical(lines: list[str], suffix: str) -> list[list[str]]:
-    """A form in which code that differs only in spacing and in the names of values is equal."""
-    numbers: dict[str, str] = {}
-
-    def renumber(name: re.Match[str]) -> str:
-        return numbers.setdefault(name[0], f"%{len(numbers)}")
-
-    if suffix == ".mlir":
-        lines = [_LOCAL_NAME.sub(renumber, line) for line in lines]
-    return [line.split() for line in lines]
 
 
 def _strip_mlir(text: str) -> str:
@@ -74,7 +60,7 @@ def _strip_assembly(text: str) -> str:
     code, is_debug_section = [], False
     for line in _without_comments(text, r"//|;|#(?!\S)").splitlines():
         if section := _SECTION.match(line):
-            is_debug_section = section[1].startswith(".debug")
+            is_debug_section = bool(_DEBUG_SECTION.search(section[1]))
         if not is_debug_section and not _ASSEMBLY_NOISE.match(line):
             code.append(line)
     return "\n".join(code)

@@ -11,9 +11,9 @@ import faulthandler
 import hashlib
 import json
 import math
-import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -106,9 +106,17 @@ def read_binary(binary: Record) -> bytes:
     return image
 
 
+def import_beside(name: str) -> Any:
+    """Works wherever the script is started from, and leaves no __pycache__ in the folder."""
+    file = FOLDER / f"{name}.py"
+    module = sys.modules[name] = ModuleType(name)
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
+
+
 class Cpu:
     def __init__(self, capture: Capture) -> None:
-        executable = runpy.run_path(str(FOLDER / "iree_launcher.py"))["Executable"]
+        executable = import_beside("iree_launcher").Executable
         self._initial = capture.initial
         spare = np.empty(len(capture.initial) + ALIGNMENT, np.uint8)
         self._memory = spare[-spare.ctypes.data % ALIGNMENT :][: len(capture.initial)]
@@ -132,7 +140,7 @@ class Cpu:
 
 class Gpu:
     def __init__(self, capture: Capture) -> None:
-        launcher = runpy.run_path(str(FOLDER / "gpu_launcher.py"))["Launcher"]
+        launcher = import_beside("gpu_launcher").Launcher
         import torch
 
         if not torch.cuda.is_available():
@@ -255,7 +263,7 @@ def main() -> int:
     except json.JSONDecodeError as error:
         return fail(2, f"the folder is damaged: manifest.json: {error}")
     except (LookupError, TypeError, AttributeError) as error:
-        return fail(2, f"the folder is damaged: something is missing ({error!r})")
+        return fail(2, f"the folder is damaged: manifest.json is incomplete ({error!r})")
     except (FileNotFoundError, PermissionError, ValueError, SyntaxError) as error:
         return fail(2, f"the folder is damaged: {error}")
     except (ImportError, OSError, RuntimeError) as error:

@@ -46,7 +46,7 @@ class TrialCapturer:
         with self._warning():
             self._bench.call(_save_inputs, candidate, self._open(candidate), EXACT)
             self._awaiting_output.add(candidate)
-        return self._bench.load(candidate)
+        return self._bench.load(candidate)  # Saving may have cost the worker.
 
     def after_launch(self, candidate: Candidate, outcome: Outcome) -> Outcome:
         """A pass is launched once more, so that its capture holds the same data on any run."""
