@@ -107,6 +107,8 @@ class DatabaseFile:
         if not self._connection:
             if self.path.is_dir():
                 raise self.error("it is a folder")
+            if self.path.exists() and self.path.stat().st_size == 1:  # SQLite takes it for empty.
+                raise self.error(_CAUSES["SQLITE_NOTADB"])
             self._connection = sqlite3.connect(
                 self.path.absolute(), _BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
@@ -115,10 +117,15 @@ class DatabaseFile:
 
     def _require_intact(self) -> None:
         """SQLite itself notices damage only in the pages that a query happens to visit."""
-        if self._has_tables():
-            (verdict,) = self._connect().execute("PRAGMA quick_check(1)").fetchone()
-            if verdict != "ok":
-                raise self.error(_CAUSES["SQLITE_CORRUPT"])
+        if not self._has_tables():
+            return
+        connection = self._connect()
+        (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+        if verdict != "ok" or any(
+            schema.columns_in(connection, table) != schema.columns(table)
+            for table in schema.TABLE_NAMES
+        ):
+            raise self.error(_CAUSES["SQLITE_CORRUPT"])
 
     def _has_tables(self) -> bool:
         """False for an empty file. Raises if the tables are not ones that this release knows."""

@@ -10,6 +10,7 @@ from convtune.results.causes import Cause
 from convtune.results.comparison import Comparison
 from convtune.results.wording import config_name, duration, one_line, printable, times, verdict
 from convtune.settings import github_step_summary, is_github_actions
+from convtune.trial import Trial
 
 # GitHub keeps 50 annotations of a job, cuts each at 4,096 characters, and drops a summary of 1 MiB.
 _MOST_ANNOTATIONS = 50
@@ -44,9 +45,13 @@ def _run_annotations(result: Result, causes: Sequence[Cause]) -> Iterator[tuple[
     for trials in itertools.zip_longest(*(cause.failures for cause in causes)):
         for cause, trial in zip(causes, trials, strict=True):
             if trial:
-                lines = [f"{config_name(trial)}: {trial.detail[:_MOST_DETAIL]}", cause.pattern]
+                lines = [_finding(trial), cause.pattern]
                 text = "\n".join([*filter(None, lines), f"repro: {trial.repro}"])
                 yield f"{verdict(trial)} on {trial.problem}", text
+
+
+def _finding(trial: Trial) -> str:
+    return f"{config_name(trial)}: {trial.detail[:_MOST_DETAIL]}"
 
 
 def _annotate(level: str, findings: Iterable[tuple[str, str]]) -> None:
@@ -63,7 +68,7 @@ def _cause_blocks(causes: Sequence[Cause]) -> Iterator[str]:
     for cause in causes:
         lines = [cause.pattern] if cause.pattern else []
         for trial in cause.failures[:_MOST_LISTED]:
-            lines += [f"{config_name(trial)}: {trial.detail}", f"repro: {trial.repro}"]
+            lines += [_finding(trial), f"repro: {trial.repro}"]
         if len(cause.failures) > _MOST_LISTED:
             lines.append(f"and {len(cause.failures) - _MOST_LISTED:,} more, in the log")
         yield f"\n#### {_code(cause.title)}\n" + _fenced("\n".join(lines))

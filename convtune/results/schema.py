@@ -69,8 +69,12 @@ class Column(NamedTuple):
 def columns(table: str) -> list[Column]:
     with closing(sqlite3.connect(":memory:")) as connection:
         connection.executescript(";".join(TABLES))
-        query = 'SELECT name, type, "notnull", pk > 0 FROM pragma_table_info(?)'
-        return [Column(*row) for row in connection.execute(query, [table])]
+        return columns_in(connection, table)
+
+
+def columns_in(connection: sqlite3.Connection, table: str) -> list[Column]:
+    query = 'SELECT name, type, "notnull", pk > 0 FROM pragma_table_info(?)'
+    return [Column(*row) for row in connection.execute(query, [table])]
 
 
 @functools.cache

@@ -1,11 +1,11 @@
 """The page's plots. Each function gives none where there is nothing to draw."""
 
 import math
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from convtune.case import Value
@@ -37,6 +37,10 @@ class _Effect:
 
     slowdowns: list[float] = field(default_factory=list)
     failures: int = 0
+
+    @property
+    def quartiles(self) -> list[float]:
+        return [float(each) for each in np.percentile(self.slowdowns, [25, 50, 75])]
 
 
 def speed(overview: Overview) -> list[Plot]:
@@ -143,12 +147,14 @@ def _effects_of(solver: str, overview: Overview) -> dict[str, dict[Value, _Effec
 def _draw_effects(solver: str, parameters: dict[str, dict[Value, _Effect]]) -> Plot:
     across = min(len(parameters), _PANELS_ACROSS)
     down = math.ceil(len(parameters) / across)
+    effects = [effect for values in parameters.values() for effect in values.values()]
+    slowest = max([1.1, *(effect.quartiles[-1] for effect in effects if effect.slowdowns)])
     with canvas(0.5 + 3.1 * across, 2.1 * down) as figure:
         for number, (name, values) in enumerate(parameters.items()):
             axes = figure.add_subplot(down, across, number + 1)
             axes.set_title(label(name))
             axes.set_ylabel("" if number % across else "time over the best")
-            _draw_effect(axes, values)
+            _draw_effect(axes, values, slowest)
         caption = (
             f"Each parameter's effect in {solver}. A bar spans the middle half of the configs with"
             " that value, a dot is their median, and a dash the fastest. Red counts failures."
@@ -156,12 +162,11 @@ def _draw_effects(solver: str, parameters: dict[str, dict[Value, _Effect]]) -> P
         return as_plot(figure, caption)
 
 
-def _draw_effect(axes: Axes, effects: dict[Value, _Effect]) -> None:
+def _draw_effect(axes: Axes, effects: dict[Value, _Effect], slowest: float) -> None:
     values = sorted(effects, key=lambda value: (isinstance(value, str), value))
     for column, effect in enumerate(effects[value] for value in values):
         if times := effect.slowdowns:
-            twice = times * 2  # `quantiles` wants two points at least.
-            low, median, high = statistics.quantiles(twice, method="inclusive")
+            low, median, high = effect.quartiles
             axes.plot([column] * 2, [low, high], color=BLUE, linewidth=6, alpha=0.4)
             axes.plot(column, median, "o", color=BLUE, markersize=5)
             axes.plot(column, min(times), "_", color=GREEN, markersize=10, markeredgewidth=1.5)
@@ -172,7 +177,6 @@ def _draw_effect(axes: Axes, effects: dict[Value, _Effect]) -> None:
     names = [label(value)[:20] for value in values[::step]]
     angle, anchor = (40, "right") if len(names) * max(map(len, names)) > 36 else (0, "center")
     axes.set_xticks(range(0, len(values), step), names, rotation=angle, ha=anchor)
-    slowest = max(axes.dataLim.y1, 1.1)
     axes.set(xlim=(-0.6, len(values) - 0.4), yscale="log", ylim=(slowest**-0.06, slowest**1.18))
     axes.grid(axis="y")
     plain_ticks(axes.yaxis, "x")
