@@ -131,13 +131,9 @@ class Folder:
 
 def folder_name(candidate: Candidate, ir: Path | None) -> str:
     """Words for people, then a digest that tells apart what they leave out. Under 240 bytes."""
-    words = [
-        _safe(str(candidate.problem), 70),
-        _safe(candidate.solver.name, 24),
-        _safe(write_config(candidate.config), 120),
-        "edited" if ir else "",
-        _short_digest(candidate.conv_config),
-    ]
+    words = [_safe(str(candidate.problem), 70), _safe(candidate.solver.name, 24)]
+    words.append(_safe(write_config(candidate.config), 220 - sum(map(len, words))))
+    words += ["edited" if ir else "", _short_digest(candidate.conv_config)]
     return "_".join(filter(None, words))
 
 

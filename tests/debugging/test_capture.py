@@ -143,7 +143,7 @@ def test_run_saves_before_it_launches(tmp_path):
     assert "exited with status 3" in convtune("run", "--conv-config", SMALL, *flags).stderr
 
 
-def test_a_function_leaves_data_and_a_repro_and_an_earlier_capture_stays(tmp_path):
+def test_a_function_leaves_data_and_a_repro_and_an_earlier_capture_stays(tmp_path, monkeypatch):
     options = {"plugin": FAULTS, "solver": "planted", "capture": tmp_path / "c"}
     ran = api.run(SMALL, perf_config="fault=rare", **options)
     folder = only_folder(tmp_path / "c")
@@ -154,7 +154,8 @@ def test_a_function_leaves_data_and_a_repro_and_an_earlier_capture_stays(tmp_pat
 
     earlier = {file: file.read_bytes() for file in folder.iterdir()}
     assert manifest_of(folder)["repro"] == ran.problems[0].trials[0].repro
-    api.run(SMALL, perf_config="fault=rare", **options)
+    monkeypatch.setenv("CONVTUNE_CAPTURE", str(tmp_path / "c"))
+    api.load(ran.problems[0].trials[0].conv_config, plugin=FAULTS)(*arrays(folder, "x", "w", "y"))
     assert len(list((tmp_path / "c").iterdir())) == 2
     assert earlier == {file: file.read_bytes() for file in folder.iterdir()}
 

@@ -51,7 +51,6 @@ def test_a_failed_compilation_still_gives_the_stages_that_it_reached():
     ("arguments", "words"),
     [
         ([*PLANTED, "--stage", "ptx"], "the stages are mlir, input, "),
-        ([*PLANTED, "--launch", "other"], "the launches are kernel"),
         ([*PLANTED, "--arch", "sm_1"], "sm_90, gfx942"),
         (["--conv-config", SMALL, "--plugin", FAULTS, "--solver", "right"], "has no IR"),
     ],

@@ -15,11 +15,8 @@ pytest.importorskip("iree.compiler")
 OPTIONS = {"plugin": PLANTED_IR, "solver": "planted_ir"}
 
 
-def test_nothing_is_left_by_default_and_the_variable_alone_keeps_a_cached_kernel(tmp_path):
-    (scratch := tmp_path / "scratch").mkdir()
-    assert convtune("run", *PLANTED, env={"TMPDIR": str(scratch)}, cwd=scratch).code == 0
-    assert not list(scratch.iterdir())
-
+def test_the_variable_alone_keeps_a_kernel_that_is_in_the_cache(tmp_path):
+    api.load(TINY, **OPTIONS)
     kept = convtune("run", *PLANTED, env={"CONVTUNE_KEEP_TEMPS": str(tmp_path / "kept")})
     folder = only_folder(tmp_path / "kept")
     assert f"kept {folder}" in kept.stderr

@@ -1,6 +1,9 @@
 import pytest
 
 import convtune as api
+from convtune.formats import write_case
+from convtune.inputs import read_input
+from convtune.settings import Settings
 from tests.support.command import ROOT, convtune
 from tests.support.folders import arrays, manifest_of, only_folder, replay
 
@@ -26,7 +29,7 @@ def test_every_solver_is_captured_and_replays_without_convtune(tmp_path):
         "small_groups": f"convfp16 {grouped} -g 16 -F 1",
     }
     strings = [
-        f"{convtune('convert', '--conv-config', line).stdout.strip()} --solver {solver}"
+        f"{write_case(read_input([line], [], Settings())[0])} --solver {solver}"
         for solver, line in lines.items()
     ]
     ran = api.run(strings, capture=tmp_path / "made")
