@@ -72,6 +72,8 @@ def debug(
     kernel = make_kernel(candidate, solver, target)
     if target.kind is DeviceKind.CPU and (sanitize or isinstance(kernel, Kernel)):
         stop_in = named_launch(kernel, launch).name if isinstance(kernel, Kernel) else None
+        if wish.program:
+            _say("note: --program-id is for Triton kernels; gdb stops in every workgroup")
         _say(
             "a kernel compiled by IREE cannot be interpreted. This command stops in it in gdb:"
             if stop_in

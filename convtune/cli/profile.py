@@ -23,7 +23,7 @@ from convtune.tuning.session import Session
 _PREFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
 
 
-@with_flags(*PROBLEMS, *KERNEL, *LAUNCHING)
+@with_flags(*PROBLEMS, *KERNEL, *LAUNCHING, "keep_temps")
 def profile(
     cases: Sequence[Case],
     settings: Settings,

@@ -10,15 +10,17 @@ from convtune.cli.output import json_output
 from convtune.debugging import replaying
 from convtune.debugging.replaying import Replayed
 from convtune.debugging.suspects import find_suspects
+from convtune.errors import InputError
 from convtune.formats import write_config
 from convtune.formats.lines import source_name
 from convtune.messages import Notes
 from convtune.result import Result
+from convtune.results.files import STANDARD_STREAM
 from convtune.settings import Settings
 from convtune.trial import Status
 
 
-@with_flags("device", "plugin", "db", *LAUNCHING, "keep_temps", "capture")
+@with_flags("device", "plugin", "db", *LAUNCHING, "junit", "keep_temps", "capture")
 def replay(
     context: typer.Context,
     log: Annotated[
@@ -36,18 +38,25 @@ def replay(
     otherwise. A log never loads a plug-in: name it with --plugin.
     """
     from convtune.cli.progress import Announcer
+    from convtune.results import junit
 
+    if json and settings.junit == STANDARD_STREAM:
+        raise InputError("only one of --junit and --json can have stdout")
+    junit_file = junit.junit_file(settings)
     name = source_name(log)
     given = [flag for flag, value in context.params.items() if value is not None]
-    with json_output(json) as print_json:
+    with json_output(json or settings.junit == STANDARD_STREAM) as print_json:
         suspects = find_suspects(log, last, Notes(settings).warn)
         replayed = replaying.replay(suspects, name, settings, given, Announcer())
         if replayed:
             print("\n".join(_report(replayed)))
         else:
             print(f"{name}: no config failed or was left unfinished, so there is nothing to replay")
-        findings = [each.to_json() for each in replayed]
-        print_json({**replaying.by_problem(replayed).to_json(), "replayed": findings})
+        result = replaying.by_problem(replayed)
+        if json:
+            print_json({**result.to_json(), "replayed": [each.to_json() for each in replayed]})
+    if junit_file:
+        junit_file.write(junit.write_junit(result, causes=()))
     raise typer.Exit(Result([each.result for each in replayed]).exit_code if replayed else 0)
 
 

@@ -163,7 +163,7 @@ class _Reader:
         return [self._toolchain(job, fields, number)]
 
     def _record_event(self, record: dict[str, Any], number: int) -> Event:
-        if record.get("format", LOG_FORMAT) != LOG_FORMAT:
+        if str(record.get("format", LOG_FORMAT)) != str(LOG_FORMAT):
             raise InputError(
                 f"{self._name}, line {number}: the log has format {record['format']!r}, and this"
                 f" convtune reads format {LOG_FORMAT}; upgrade it"

@@ -50,12 +50,14 @@ def test_a_log_cut_off_on_another_machine_is_replayed_and_compared(logs):
     assert replayed.code == 0
 
 
-def test_last_runs_the_winner_and_a_flag_beats_the_log(logs):
-    replayed = convtune("replay", logs / "log.txt", *PLUGIN, "--last", "--timeout", 9, "--json")
+def test_last_runs_the_winner_and_a_flag_beats_the_log(logs, tmp_path):
+    flags = ["--last", "--timeout", 9, "--json", "--junit", tmp_path / "junit.xml"]
+    replayed = convtune("replay", logs / "log.txt", *PLUGIN, *flags)
 
     (trial,) = replayed.problem["trials"]
     assert (trial["status"], trial["perf_config"]["unroll"]) == ("pass", 1)
     assert "--timeout 9 " in trial["repro"]
+    assert (tmp_path / "junit.xml").read_text().count("<testcase") == 1
     assert replayed.code == 0
 
 
