@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from convtune.errors import ConvtuneError
-from convtune.launches import Kernel
-from convtune.settings import Settings, cache_folder
+from convtune.settings import Settings
 from convtune.target import Target
-from convtune.tuning.builder import Builder, make_kernel
+from convtune.tuning.builder import Builder
 from convtune.tuning.candidate import Candidate
 from convtune.tuning.worker import Cancelled, Worker, WorkerDied
 
@@ -40,7 +39,7 @@ class BackgroundBuilder:
         settings: Settings,
         finish: Callable[[str | None], None],
     ) -> None:
-        """Another thread calls `finish`, with the cause if the cache still lacks the kernel."""
+        """Another thread calls `finish`, with the cause if compiling failed."""
         with self._lock:
             self._jobs.append(_Job(candidate, target, settings, finish))
             if not self._is_running:
@@ -88,8 +87,4 @@ class BackgroundBuilder:
 
 class _CacheFiller:
     def fill(self, candidate: Candidate, target: Target, settings: Settings) -> None:
-        builder = Builder(target, settings)
-        builder.build_in_time(candidate)
-        kernel = make_kernel(candidate, candidate.solver.load(), target)
-        if isinstance(kernel, Kernel) and not builder.is_cached(kernel):
-            raise ConvtuneError(f"the kernel cache in {cache_folder()} is not writable")
+        Builder(target, settings).build_in_time(candidate)

@@ -65,6 +65,8 @@ def optimize(model: Model, example_inputs: Any, **options: Unpack[Options]) -> M
         raise InputError(
             f"optimize takes no {fixed[0]}: it follows the model, its inputs and torch"
         )
+    if "junit" in options:
+        raise InputError("optimize writes no junit file: tune the problems of choices() for one")
     settings, given = resolve_options(options)
     directions = Defaults.from_flags(direction=settings.direction).directions or tuple(Direction)
     found = find_convolutions(model, example_inputs)

@@ -45,7 +45,11 @@ def route(module: nn.Module) -> None:
     if isinstance(module, _Routed | torch.jit.ScriptModule):
         return
     original: Any = type(module)
-    if parametrize.is_parametrized(module):
+    if isinstance(module, torch.fx.GraphModule):
+        for node in module.graph.nodes:
+            node.target = functional.REPLACEMENTS.get(node.target, node.target)
+        module.recompile()
+    elif parametrize.is_parametrized(module):
         # torch has made it a class too, which must stay outermost to be removable.
         base = _routed_class(original.__bases__[0])
         module.__class__ = type(original.__name__, (base,), dict(vars(original)))

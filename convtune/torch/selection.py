@@ -10,7 +10,7 @@ from convtune.errors import ConvtuneError
 from convtune.loading import Convolution
 from convtune.messages import Notes
 from convtune.problem import Problem
-from convtune.settings import Settings
+from convtune.settings import Settings, cache_folder
 from convtune.target import DeviceKind
 from convtune.torch.background import BackgroundBuilder
 from convtune.torch.store import Store, Winner
@@ -22,6 +22,8 @@ class Selection:
     why_torch: str = ""
     """Empty if the winner is to be used."""
     convolution: Convolution | None = None
+    was_built: bool = False
+    """Whether the background has compiled it."""
 
     @classmethod
     def of(cls, winner: Winner | None) -> "Selection":
@@ -65,6 +67,8 @@ class Selector:
         try:
             if may_compile or not winner.needs_compiling():
                 selection.convolution = winner.load()
+            elif selection.was_built:
+                self._give_up(selection, winner, f"the cache in {cache_folder()} did not keep it")
             else:
                 self._build_later(selection, winner)
         except ConvtuneError as error:
@@ -100,7 +104,7 @@ class Selector:
             if failure:
                 self._give_up(selection, winner, failure)
             else:
-                selection.why_torch = ""
+                selection.was_built, selection.why_torch = True, ""
                 self._changed()
 
         selection.why_torch = "its winner is being compiled"

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -30,13 +31,14 @@ def torchvision_cases(name: str, defaults: Defaults, note: Callable[[str], None]
         hint = suggestion(name, models.list_models())
         raise InputError(f"torchvision has no model {name!r}; {hint}")
     directions = defaults.directions or tuple(Direction)
-    model = _without_weights(models, name).train(directions != (Direction.FWD,))
+    with warnings.catch_warnings(action="ignore"):  # They are about initial weights.
+        model = _without_weights(models, name).train(directions != (Direction.FWD,))
     sizes = _input_sizes(models, name)
     try:
         uses = find_convolutions(model, torch.empty(_TRACED_BATCH, 3, *sizes, device="meta"))
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise UnavailableError(
-            f"the sizes of {name}'s layers depend on its data ({describe_exception(error)}):"
+            f"{name} needs more than the shape of a batch ({describe_exception(error)}):"
             " give it real inputs with convtune.torch.optimize"
         ) from None
     drafts = [_draft(use.problem) for use in uses if use.problem.direction in directions]

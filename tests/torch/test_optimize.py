@@ -126,6 +126,12 @@ def test_tracers_that_know_only_torchs_convolution_get_it(optimized, images):
     assert_same(torch.fx.symbolic_trace(model[0])(images), original[0](images))
 
 
+def test_a_traced_graph_has_its_calls_replaced(optimized, images, calls):
+    model, original = optimized(torch.fx.symbolic_trace(nn.Sequential(Doubled(3, 2, 1))))
+    torch.testing.assert_close(copy.deepcopy(model)(images), original(images))
+    assert calls == {"fwd": 1}
+
+
 def test_a_parametrization_stays_and_can_be_removed(optimized, images, calls):
     model = Network()
     parametrize.register_parametrization(model.stem, "weight", Negated())

@@ -1,6 +1,6 @@
 import subprocess
 import sys
-import time
+import threading
 
 import numpy as np
 import pytest
@@ -87,17 +87,35 @@ def test_a_damaged_database_draws_one_warning(convolve, monkeypatch, tmp_path, c
     assert capsys.readouterr().err.count("cannot use the database") == 1
 
 
-def test_a_winner_that_is_not_in_the_cache_is_compiled_elsewhere(convolve, monkeypatch, tmp_path):
+@pytest.fixture
+def uncompiled_winner(monkeypatch, tmp_path):
+    """Gives the cache's folder, which does not exist yet. This process can compile nothing."""
     pytest.importorskip("iree.compiler")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
     monkeypatch.delattr("convtune.drivers.iree_compiler.compile_launch")
     config = {"lanes": "channels", "rows": 2, "vectors": 1, "tiles": 1, "unroll": 1, "slab": 0}
     store_winner(PROBLEM, Registry().named("vector"), config)
+    return tmp_path / "empty"
+
+
+def wait_for_the_compiler():
+    for thread in threading.enumerate():
+        if thread.name == "convtune-compile":
+            thread.join()
+
+
+def test_a_winner_that_is_not_in_the_cache_is_compiled_elsewhere(convolve, uncompiled_winner):
     assert convolve() == []
-    give_up = time.monotonic() + 300
-    while not convolve() and time.monotonic() < give_up:
-        time.sleep(0.2)
+    wait_for_the_compiler()
     assert convolve() == ["fwd vector"]
+
+
+def test_a_cache_that_keeps_nothing_is_not_filled_for_ever(convolve, uncompiled_winner, capsys):
+    uncompiled_winner.write_text("a file in the folder's place")
+    assert convolve() == []
+    wait_for_the_compiler()
+    assert convolve() == []
+    assert "did not keep it" in capsys.readouterr().err
 
 
 def test_a_call_can_be_captured_with_its_own_tensors(monkeypatch, tmp_path):
