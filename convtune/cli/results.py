@@ -67,9 +67,17 @@ def report(
     old = Overview(_only(_read_some(against), cases)) if against else None
     page_file = OutputFile(html, path, against, csv) if html else None
     csv_file = OutputFile(csv, path, against) if csv else None
-    with json_output(json or STANDARD_STREAM in (html, csv)) as print_json:
+    has_document = json or STANDARD_STREAM in (html, csv)
+    with json_output(has_document):  # A plug-in may print as it loads.
         overview = Overview(contents, loaded_solvers(settings))
-        comparison = Comparison(overview, old) if old else None
+    comparison = Comparison(overview, old) if old else None
+    if csv_file:
+        csv_file.write(write_csv(contents))
+    if page_file:
+        from convtune.results.page import write_page
+
+        page_file.write(write_page(overview, comparison, path.name))
+    with json_output(has_document) as print_json:
         terminal.print_report(overview)
         if comparison:
             terminal.print_comparison(comparison, str(against))
@@ -78,12 +86,6 @@ def report(
                 Notes(settings).warn(f"no times were compared: {_why_incomparable(against)}")
         if json:
             print_json(overview.to_json() | {"against": comparison and comparison.to_json()})
-    if csv_file:
-        csv_file.write(write_csv(contents))
-    if page_file:
-        from convtune.results.page import write_page
-
-        page_file.write(write_page(overview, comparison, path.name))
     raise typer.Exit(1 if comparison and comparison.is_worse else 0)
 
 
@@ -149,7 +151,7 @@ def prune(
     settings: Settings,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Remove results that are stale, or that a later tuning has superseded.
+    """Remove results that are stale or superseded.
 
     Those of other devices, and of plug-ins that are not loaded, stay unless superseded.
     """

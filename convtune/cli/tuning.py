@@ -49,7 +49,7 @@ def conduct(work: Callable[[Session], Result], settings: Settings, json: bool) -
         if any(each.device for each in result.problems):
             if progress.is_terminal():
                 summary.print_table(result)
-            for cause in causes if len(result.failures) > 1 else []:
+            for cause in causes if any(each.pattern for each in causes) else []:
                 terminal.print_cause(cause)
             print(summary.closing_line(result))
         github.publish_run(result, causes, summary.closing_line(result))

@@ -9,7 +9,7 @@ from convtune.results.wording import config_name, counted, duration, verdict
 from convtune.trial import Trial
 
 # Timings within one run spread less than those of two runs do, and their spread can even be 0.
-LEAST_CHANGE = 0.03
+_LEAST_CHANGE = 0.05
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Change:
     @property
     def noise_us(self) -> float:
         measured = (self.old.noise_us or 0) + ((self.new and self.new.noise_us) or 0)
-        return max(measured, LEAST_CHANGE * (self.old.time_us or 0))
+        return max(measured, _LEAST_CHANGE * (self.old.time_us or 0))
 
     @property
     def loss_us(self) -> float:

@@ -95,7 +95,6 @@ class DatabaseFile:
             code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
             raise self.error(_CAUSES.get(code, str(error))) from None
         except UnicodeDecodeError:
-            # SQLite's own message quoted the damaged bytes.
             raise self.error(_CAUSES["SQLITE_CORRUPT"]) from None
         except OSError as error:
             raise self.error(f"{error.strerror}: {error.filename}") from None
@@ -113,6 +112,7 @@ class DatabaseFile:
                 self.path.absolute(), _BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             self._connection.row_factory = sqlite3.Row
+            self._connection.text_factory = bytes.decode  # Its error quotes no garbage.
         return self._connection
 
     def _require_intact(self) -> None:

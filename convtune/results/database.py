@@ -22,7 +22,7 @@ class Database:
     def trials(self, place: Place) -> list[StoredTrial]:
         found = self.file.select(f"SELECT * FROM trials WHERE {_AT_PLACE} ORDER BY rowid", *place)
         with self._reading():
-            return [rows.read_trial(dict(row)) for row in found]
+            return [rows.read_trial(rows.checked("trials", dict(row))) for row in found]
 
     def winners(self, problem: str) -> list[Winner]:
         """A problem's winners, on any device and stale or not, fastest first."""

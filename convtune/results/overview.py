@@ -13,7 +13,7 @@ from convtune.results.causes import Cause, find_causes
 from convtune.results.contents import Contents
 from convtune.results.records import Place
 from convtune.results.rows import Row, place_of, read_problem, read_trial
-from convtune.results.staleness import Generation, Present, superseded
+from convtune.results.staleness import Generation, Present, outdated
 from convtune.results.wording import counted
 from convtune.trial import Trial
 
@@ -88,11 +88,12 @@ class Overview:
     """Leaves out the trials that a later search, of a changed solver or toolchain, superseded."""
 
     def __init__(self, contents: Contents, present: Present | None = None) -> None:
-        self.superseded = superseded(contents.trials, contents.trials)
+        present = present or Present()
+        self.superseded = outdated(contents.trials, present)
         trials, winners = self._by_place(contents.trials), self._by_place(contents.winners)
         baselines = {place_of(row): row["time_us"] for row in contents.tables["baselines"].values()}
         self.standings = [
-            _standing(trials[place], winners[place], baselines.get(place), present or Present())
+            _standing(trials[place], winners[place], baselines.get(place), present)
             for place in sorted(trials, key=_reading_order)
         ]
         self.trials = [trial for standing in self.standings for trial in standing.trials]

@@ -2,8 +2,8 @@
 
 import functools
 import json
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,9 +16,6 @@ from convtune.trial import Fault, Status, Trial
 
 Row = dict[str, Any]
 Key = tuple[str, ...]
-
-# One spelling, so that the order of the text is the order of time.
-_MOMENT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}\+00:00")
 
 
 def key_of(table: str, row: Mapping[str, Any]) -> Key:
@@ -99,8 +96,7 @@ def checked(table: str, fields: Mapping[str, Any]) -> Row:
     if odd := sorted(fields.keys() ^ {column.name for column in columns}):
         raise ValueError(f"the field {odd[0]} is {'unknown' if odd[0] in fields else 'missing'}")
     row: Row = {column.name: _checked_value(column, fields[column.name]) for column in columns}
-    if not _MOMENT.fullmatch(row["recorded_at"]):
-        raise ValueError("recorded_at is not a time such as 2025-01-31T09:30:00.000000+00:00")
+    row["recorded_at"] = _checked_moment(row["recorded_at"])
     read_problem(row["problem"])
     if table == "winners":
         _read_object(row, "rivals", int)
@@ -126,18 +122,33 @@ def _checked_value(column: schema.Column, value: Any) -> object:
             raise ValueError(f"{column.name} must be text, not {value!r:.40}")
         return storable(value)
     is_real = column.type == "REAL"
-    if not isinstance(value, int | float if is_real else int) or not 0 <= value < 2**63:
+    if not (isinstance(value, int | float) and 0 <= value < 2**63 and (is_real or value % 1 == 0)):
         kind = "a number" if is_real else "a whole number"
         raise ValueError(f"{column.name} must be {kind}, 0 or more, not {value!r:.40}")
     return float(value) if is_real else int(value)
 
 
 def _read_object(row: Mapping[str, Any], name: str, kind: Any) -> dict[str, Any]:
-    fields = json.loads(row[name])
+    try:
+        fields = json.loads(row[name])
+    except ValueError:
+        fields = None
     if not isinstance(fields, dict) or not all(isinstance(each, kind) for each in fields.values()):
         raise ValueError(f"{name} is not a JSON object of plain values")
     return fields
 
 
+def _checked_moment(text: str) -> str:
+    with suppress(ValueError, OverflowError):
+        if (moment := datetime.fromisoformat(text)).tzinfo:
+            return _spelled(moment)
+    raise ValueError("recorded_at is not a time with a zone, such as 2025-01-31T09:30:00Z")
+
+
 def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
+    return _spelled(datetime.now(UTC))
+
+
+def _spelled(moment: datetime) -> str:
+    """In one way only, so that the order of the text is the order of time."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds")

@@ -40,18 +40,13 @@ class Present:
         return None
 
 
-def superseded(trials: list[Row], successors: list[Row]) -> set[Generation]:
-    """The generations of `trials` after which another of `successors` searched the same thing."""
-    last_seen: dict[Generation, str] = defaultdict(str)
-    for row in trials:
-        generation = Generation.of(row)
-        last_seen[generation] = max(last_seen[generation], row["recorded_at"])
-    last_search: dict[tuple[str, str, str], str] = defaultdict(str)
-    for row in successors:
-        if row["is_from_search"]:
-            line = _line(Generation.of(row))
-            last_search[line] = max(last_search[line], row["recorded_at"])
-    return {each for each, moment in last_seen.items() if moment < last_search[_line(each)]}
+def outdated(trials: list[Row], present: Present) -> set[Generation]:
+    """What reports leave out. Once an edit is undone, the older trials count again."""
+    stale = {each for each in map(Generation.of, trials) if present.why_stale(each)}
+    fresh = [row for row in trials if Generation.of(row) not in stale]
+    renewed = {(place_of(row), row["solver"]) for row in fresh if row["is_from_search"]}
+    replaced = {each for each in stale if (each.place, each.solver) in renewed}
+    return replaced | _superseded(fresh, fresh) | (_superseded(trials, trials) & stale)
 
 
 def obsolete(contents: Contents, present: Present) -> dict[Generation, str]:
@@ -65,7 +60,7 @@ def obsolete(contents: Contents, present: Present) -> dict[Generation, str]:
         if Generation.of(row) not in reasons:
             won_at[place_of(row)] = max(won_at[place_of(row)], row["recorded_at"])
     finished = [row for row in fresh if row["recorded_at"] <= won_at[place_of(row)]]
-    return reasons | dict.fromkeys(superseded(fresh, finished), "superseded by a later tuning")
+    return reasons | dict.fromkeys(_superseded(fresh, finished), "superseded by a later tuning")
 
 
 def rows_of(contents: Contents, generations: Mapping[Generation, str]) -> Contents:
@@ -77,6 +72,20 @@ def rows_of(contents: Contents, generations: Mapping[Generation, str]) -> Conten
             place_of(row) in emptied if table == "baselines" else Generation.of(row) in generations
         )
     )
+
+
+def _superseded(trials: list[Row], successors: list[Row]) -> set[Generation]:
+    """The generations of `trials` after which another of `successors` searched the same thing."""
+    last_seen: dict[Generation, str] = defaultdict(str)
+    for row in trials:
+        generation = Generation.of(row)
+        last_seen[generation] = max(last_seen[generation], row["recorded_at"])
+    last_search: dict[tuple[str, str, str], str] = defaultdict(str)
+    for row in successors:
+        if row["is_from_search"]:
+            line = _line(Generation.of(row))
+            last_search[line] = max(last_search[line], row["recorded_at"])
+    return {each for each, moment in last_seen.items() if moment < last_search[_line(each)]}
 
 
 def _line(generation: Generation) -> tuple[str, str, str]:

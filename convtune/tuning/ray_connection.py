@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -49,7 +50,6 @@ def join(address: str) -> Callable[[], None]:
         except Exception as error:
             joined.set_exception(error)
 
-    # Off the main thread, Ray also leaves our signal handlers alone.
     threading.Thread(target=initialize, name="convtune-ray", daemon=True).start()
     try:
         joined.result(_JOINING_SECONDS)
@@ -57,8 +57,17 @@ def join(address: str) -> Callable[[], None]:
         raise _unreachable(address, f"no answer in {_JOINING_SECONDS} s") from None
     except Exception as error:
         raise _unreachable(address, last_line(error)) from None
+    finally:
+        _restore_sigterm()
     leave: Callable[[], None] = ray.shutdown
     return leave
+
+
+def _restore_sigterm() -> None:
+    """Ray's C++ core has put in a handler that prints a stack trace. Python still knows ours."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _unreachable(address: str, cause: object) -> UnavailableError:

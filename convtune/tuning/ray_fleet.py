@@ -8,6 +8,7 @@ from typing import cast
 
 from convtune.drivers.devices import Device
 from convtune.errors import InputError, UnavailableError
+from convtune.settings import Settings
 from convtune.target import DeviceKind
 from convtune.tuning import ray_connection
 from convtune.tuning.bench import Bench
@@ -86,7 +87,7 @@ class RayFleet(Fleet):
         # Ray shows an actor its own card alone, so that is always number 0.
         bench = RayBench(actors.remote(), Device(kind, 0, settings.threads))
         self._cleanup.callback(bench.close)
-        bench.open(replace(settings, jobs=jobs), parcels)
+        bench.open(_for_node(settings, jobs), parcels)
         return cast(Bench, bench)
 
     @functools.cached_property
@@ -98,6 +99,12 @@ class RayFleet(Fleet):
             with suppress(InputError, OSError):
                 parcels.append(Parcel.of(solver, registry.handle(solver)))
         return [parcel for parcel in parcels if parcel.files]
+
+
+def _for_node(settings: Settings, jobs: int) -> Settings:
+    """An actor has another working folder."""
+    keep_temps, ir = (path and path.absolute() for path in (settings.keep_temps, settings.ir))
+    return replace(settings, jobs=jobs, keep_temps=keep_temps, ir=ir)
 
 
 def _living_nodes() -> Iterator[_Node]:

@@ -91,6 +91,9 @@ class Host:
             complaint = self._bench.call(_why_unusable, handle)
         except WorkerDied as death:
             complaint = str(death)
+        if complaint and handle.pickled and handle.plugin:
+            # Triton reads a kernel's source from its file, which only the parcel has brought.
+            return self._verify(replace(handle, pickled=None))
         if complaint:
             raise DeviceLost(f"it cannot use solver {handle.name}: {complaint}")
         return handle
@@ -98,10 +101,11 @@ class Host:
 
 def _why_unusable(station: Station, handle: SolverHandle) -> str | None:
     try:
-        source = handle.load().source_digest
+        solver = handle.load()
     except Exception as error:
         return str(error) if isinstance(error, ConvtuneError) else describe_exception(error)
-    return None if source == handle.source else "its source differs from the coordinator's"
+    is_same = handle.pickled or solver.source_digest == handle.source
+    return None if is_same else "its source differs from the coordinator's"
 
 
 def _was_killed(outcome: object) -> bool:

@@ -107,9 +107,9 @@ def test_one_bad_file_and_nothing_is_merged(store, tmp_path, damage, cause):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_export_survives_windows(store, tmp_path, encoding):
+def test_an_export_survives_windows_and_other_spellings_of_time(store, tmp_path, encoding):
     text = (SAMPLES / "export-1.jsonl").read_text()
-    (tmp_path / "saved").write_text(text + "\n", encoding, newline="\r\n")
+    (tmp_path / "saved").write_text(text.replace("+00:00", "Z") + "\n", encoding, newline="\r\n")
     merge(store.path, tmp_path / "saved")
     assert exported(store.path) == text
 

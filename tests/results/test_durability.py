@@ -119,6 +119,11 @@ def test_an_unusable_file_gets_its_cause_and_is_left_as_it_is(store, tmp_path, m
     assert store.path.read_bytes() == before
 
 
+def test_a_damaged_row_is_named_as_such(store):
+    execute("UPDATE trials SET detail = CAST(x'ff' AS TEXT)")(store.filled(1, 1).path)
+    assert command("report", "--db", store.path).stderr.endswith("it is damaged")
+
+
 def test_a_read_only_database_can_be_read_and_is_not_written(store):
     store.filled(1, 2).path.chmod(0o444)
     before = store.path.read_bytes()

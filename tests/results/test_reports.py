@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import convtune
+from convtune.solvers.registry import Registry
 from convtune.trial import Status
 from tests.support import command as process
 from tests.support.stored_results import HOSTILE, command, problem, trial
@@ -38,6 +39,15 @@ def test_report_shows_the_latest_search_and_says_what_it_left_out(store):
 def test_a_winner_whose_solver_has_changed_is_marked(store):
     store.tuned(trial(FIRST, 1.0, solver="vector"))
     assert "stale: the solver has changed" in command("db", "list", "--db", store.path).stdout
+
+
+def test_once_an_edit_is_undone_the_older_winner_is_back(store):
+    store.on(source=Registry().named("vector").source_digest).tuned(
+        trial(FIRST, 1.0, solver="vector")
+    )
+    store.tuned(trial(SECOND, 2.0, solver="vector"))
+    output = command("report", "--db", store.path).stdout
+    assert "vector tile=8\n" in output and "1 superseded trial" in output
 
 
 def test_given_problems_narrow_the_report(store):

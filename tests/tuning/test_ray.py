@@ -112,15 +112,30 @@ def test_a_lost_nodes_problems_are_finished_elsewhere(cluster, start_tuning, tmp
     wait_until(lambda: not our_processes(cluster))
 
 
-def test_ctrl_c_leaves_no_process_on_the_cluster(cluster, start_tuning, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_process_on_the_cluster(cluster, start_tuning, tmp_path, number):
     (tmp_path / "marks/stall").touch()
     tuning = start_tuning(problems=1)
     wait_until(lambda: list((tmp_path / "marks").glob("head-*")))
     assert our_processes(cluster)
-    tuning.send_signal(signal.SIGINT)
+    tuning.send_signal(number)
     _, stderr = tuning.communicate(timeout=60)
-    assert tuning.returncode == 130 and "Traceback" not in stderr
+    assert tuning.returncode == 128 + number and len(stderr.strip().splitlines()) == 1, stderr
     wait_until(lambda: not our_processes(cluster))
+
+
+def test_a_kernel_that_the_program_defines_reaches_the_cluster(cluster):
+    program = f"""
+import convtune
+@convtune.kernel()
+def talks(problem, config, x, w, y):
+    print("from the node")
+    y[...] = 0
+print(convtune.run({SMALL!r}, solver=talks, ray={cluster.address!r}).trials[0].status)
+"""
+    environment = command.environment(LOOPBACK_ONLY)
+    ran = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert ran.stdout == b"wrong\n" and b"from the node" in ran.stderr, ran.stderr
 
 
 def test_an_unreachable_cluster_is_exit_3():

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from convtune.case import Value
+from convtune.debugging.roofline import needed_bytes
 from convtune.problem import Direction
 from convtune.results.overview import Overview, Standing
 from convtune.results.page.drawing import (
@@ -186,7 +187,7 @@ def rooflines(overview: Overview) -> list[Plot]:
     plots = []
     for device, standings in overview.by_device.items():
         points = [
-            (each.problem.direction, flops / each.problem.nbytes, flops / each.time_us / 1e3)
+            (each.problem.direction, flops / needed_bytes(each.problem), flops / each.time_us / 1e3)
             for each in standings
             if each.time_us and (flops := each.problem.useful_flops)
         ]
