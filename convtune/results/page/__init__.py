@@ -3,6 +3,7 @@
 import jinja2
 from markupsafe import Markup
 
+from convtune.case import Config
 from convtune.formats import write_config
 from convtune.results import wording
 from convtune.results.comparison import Comparison
@@ -25,7 +26,7 @@ def write_page(overview: Overview, comparison: Comparison | None, name: str) -> 
         times=wording.times,
         verdict=wording.verdict,
         counted=wording.counted,
-        config=write_config,
+        config=_breakable,
     )
     return environment.get_template("page.html").render(
         name=name,
@@ -37,6 +38,10 @@ def write_page(overview: Overview, comparison: Comparison | None, name: str) -> 
         effects=plots.effects(overview),
         rooflines=plots.rooflines(overview),
     )
+
+
+def _breakable(config: Config) -> Markup:
+    return Markup(",<wbr>").join(wording.printable(write_config(config)).split(","))
 
 
 def _shown(value: object) -> object:

@@ -72,6 +72,7 @@ def plain_ticks(axis: Axis, unit: str = "") -> None:
     """Ordinary numbers on a logarithmic axis, however narrow its range."""
     low, high = sorted(axis.get_view_interval())
     steps = (1.0,) if high / low > 100 else (1.0, 2.0, 5.0)
-    axis.set_major_locator(LogLocator(subs=steps) if high / low > 5 else MaxNLocator(5))
+    evenly = MaxNLocator(6, steps=[1, 2, 5, 10])
+    axis.set_major_locator(LogLocator(subs=steps) if high / low > 5 else evenly)
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.7g}{unit}"))
