@@ -23,7 +23,7 @@ _ELEMENT_TYPES = {
     "float32": runtime.HalElementType.FLOAT_32,
     "float16": runtime.HalElementType.FLOAT_16,
     "bfloat16": runtime.HalElementType.BFLOAT_16,
-    "uint16": runtime.HalElementType.BFLOAT_16,  # As its bits, for a replay without ml_dtypes.
+    "uint16": runtime.HalElementType.BFLOAT_16,  # bf16 as its bits, as replay.py holds it.
     "int8": runtime.HalElementType.INT_8,
     "int32": runtime.HalElementType.INT_32,
 }

@@ -21,7 +21,7 @@ Step = tuple[Solver, Config]
 
 SMALL_SPACE = 30
 """A quick search tries all of a space this small."""
-QUICK_TRIALS = 20
+QUICK_TRIALS = 18
 """And this many configs of a larger one."""
 
 

@@ -25,7 +25,7 @@ BLOCK_KS = (16, 32, 64)
 MOST_STAGES = 8
 MOST_SPLITS = 256
 
-_LIST_LENGTH = 12
+_LIST_LENGTH = 24
 _LIKENESS_PENALTY = 1.06
 """Each config on the list makes those of the same tile shape look this much slower."""
 _MOST_FOLDED_CHANNELS = 32
