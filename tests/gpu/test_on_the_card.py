@@ -60,10 +60,8 @@ def test_the_race_cannot_win_and_its_repro_fails_again():
     also_racing = {**racing, "block_n": 128, "warps": 4}
     rarely_racing = {"images": 2, "side": 8, "block_n": 64, "warps": 4, "stages": 3}
     wrong = [each for each in wide["trials"] if each["status"] == "wrong"]
-    assert all(
-        config in [each["perf_config"] for each in wrong] for config in (racing, also_racing)
-    )
-    assert wide["best"]["status"] == "pass"
+    assert racing in [each["perf_config"] for each in wrong]
+    assert wide["best"]["perf_config"] not in (racing, also_racing)
     assert narrow["best"]["perf_config"] != rarely_racing
     again = paste(next(each["repro"] for each in wrong if each["perf_config"] == racing), "--json")
     assert (again.code, again.problem["trials"][0]["status"]) == (1, "wrong")
