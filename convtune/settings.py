@@ -89,7 +89,7 @@ class Settings:
         """The settings in force. A flag whose value is None was not given."""
         given = {name: value for name, value in flags.items() if value is not None}
         values = _from_pyproject() | _from_miopen_variables() | _from_convtune_variables()
-        settings = cls(**values | _read(given, _READERS, _flag_name))
+        settings = cls(**values | _read(given, _READERS, flag_name))
         updates = settings.enforce in (Enforce.DB_UPDATE, Enforce.SEARCH_DB_UPDATE)
         return replace(settings, retune=True) if updates and "retune" not in given else settings
 
@@ -156,7 +156,7 @@ def _user_folder(variable: str, fallback: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / fallback) / "convtune"
 
 
-def _flag_name(name: str) -> str:
+def flag_name(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 

@@ -1,12 +1,16 @@
 import functools
 import importlib.util
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
 # Tests run side by side, and idle threads of torch and BLAS would spin on each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A shell's background job ignores SIGINT, and would hand that on to the commands under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -3,25 +3,39 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from convtune.errors import InputError
 from convtune.inputs import read_input
-from convtune.settings import Settings
+from convtune.settings import Settings, flag_name
 
 
-def _value(metavar: str, help: str, *names: str) -> Any:
-    return Annotated[str | None, typer.Option(*names, metavar=metavar, help=help)]
+class _Flag(NamedTuple):
+    kind: Any
+    help: str
+    spellings: tuple[str, ...]
+    metavar: str | None = None
+
+    def annotation(self, name: str) -> Any:
+        # Always spelt out: some Typer releases take a name's letter case from its metavar.
+        negation = f"/{flag_name(f'no_{name}')}" if self.kind is bool else ""
+        spellings = self.spellings or (flag_name(name) + negation,)
+        option = typer.Option(*spellings, metavar=self.metavar, help=self.help, show_default=False)
+        return Annotated[self.kind | None, option]
 
 
-def _values(metavar: str, help: str, *names: str) -> Any:
-    return Annotated[list[str] | None, typer.Option(*names, metavar=metavar, help=help)]
+def _value(metavar: str, help: str, *spellings: str) -> _Flag:
+    return _Flag(str, help, spellings, metavar)
 
 
-def _switch(help: str, *names: str) -> Any:
-    return Annotated[bool | None, typer.Option(*names, help=help, show_default=False)]
+def _values(metavar: str, help: str, *spellings: str) -> _Flag:
+    return _Flag(list[str], help, spellings, metavar)
+
+
+def _switch(help: str, *spellings: str) -> _Flag:
+    return _Flag(bool, help, spellings)
 
 
 _FLAGS = {
@@ -101,7 +115,7 @@ def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., Non
 
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [each.replace(kind=keyword) for each in own.values()] + [
-            inspect.Parameter(name, keyword, default=None, annotation=_FLAGS[name])
+            inspect.Parameter(name, keyword, default=None, annotation=_FLAGS[name].annotation(name))
             for name in names
         ]
         with_settings.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

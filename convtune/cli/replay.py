@@ -6,16 +6,15 @@ from typing import Annotated
 import typer
 
 from convtune.cli.flags import LAUNCHING, Json, with_flags
-from convtune.cli.output import json_output
+from convtune.cli.output import result_output
 from convtune.debugging import replaying
 from convtune.debugging.replaying import Replayed
 from convtune.debugging.suspects import find_suspects
-from convtune.errors import InputError
 from convtune.formats import write_config
 from convtune.formats.lines import source_name
 from convtune.messages import Notes
 from convtune.result import Result
-from convtune.results.files import STANDARD_STREAM
+from convtune.results.causes import find_causes
 from convtune.settings import Settings
 from convtune.trial import Status
 
@@ -38,25 +37,18 @@ def replay(
     otherwise. A log never loads a plug-in: name it with --plugin.
     """
     from convtune.cli.progress import Announcer
-    from convtune.results import junit
 
-    if json and settings.junit == STANDARD_STREAM:
-        raise InputError("only one of --junit and --json can have stdout")
-    junit_file = junit.junit_file(settings)
     name = source_name(log)
     given = [flag for flag, value in context.params.items() if value is not None]
-    with json_output(json or settings.junit == STANDARD_STREAM) as print_json:
+    with result_output(settings, json) as publish:
         suspects = find_suspects(log, last, Notes(settings).warn)
         replayed = replaying.replay(suspects, name, settings, given, Announcer())
-        if replayed:
-            print("\n".join(_report(replayed)))
-        else:
-            print(f"{name}: no config failed or was left unfinished, so there is nothing to replay")
+        nothing = f"{name}: no config failed or was left unfinished, so there is nothing to replay"
+        lines = list(_report(replayed)) if replayed else [nothing]
+        print("\n".join(lines))
         result = replaying.by_problem(replayed)
-        if json:
-            print_json({**result.to_json(), "replayed": [each.to_json() for each in replayed]})
-    if junit_file:
-        junit_file.write(junit.write_junit(result, causes=()))
+        findings = [each.to_json() for each in replayed]
+        publish(result, find_causes(result.trials), lines[-1], replayed=findings)
     raise typer.Exit(Result([each.result for each in replayed]).exit_code if replayed else 0)
 
 

@@ -7,10 +7,8 @@ import typer
 
 from convtune.case import Case
 from convtune.cli.flags import KERNEL, LAUNCHING, PROBLEMS, SEARCH, Json, with_flags
-from convtune.cli.output import json_output
-from convtune.errors import InputError
+from convtune.cli.output import result_output
 from convtune.result import Result
-from convtune.results.files import STANDARD_STREAM
 from convtune.settings import Settings
 from convtune.tuning.session import Session
 
@@ -37,12 +35,9 @@ def tune(cases: Sequence[Case], settings: Settings, json: Json = False) -> None:
 def conduct(work: Callable[[Session], Result], settings: Settings, json: bool) -> NoReturn:
     """Does the work with progress shown, prints its result, and exits with its code."""
     from convtune.cli import progress, summary
-    from convtune.results import github, junit, terminal
+    from convtune.results import terminal
 
-    if json and settings.junit == STANDARD_STREAM:
-        raise InputError("only one of --junit and --json can have stdout")
-    junit_file = junit.junit_file(settings)
-    with json_output(json or settings.junit == STANDARD_STREAM) as print_json:
+    with result_output(settings, json) as publish:
         with progress.watching(settings) as observer, Session(settings, observer) as session:
             result = work(session)
             causes = session.causes(result)
@@ -52,9 +47,5 @@ def conduct(work: Callable[[Session], Result], settings: Settings, json: bool) -
             for cause in causes if any(each.pattern for each in causes) else []:
                 terminal.print_cause(cause)
             print(summary.closing_line(result))
-        github.publish_run(result, causes, summary.closing_line(result))
-        if json:
-            print_json(result.to_json())
-    if junit_file:
-        junit_file.write(junit.write_junit(result, causes))
+        publish(result, causes, summary.closing_line(result))
     raise typer.Exit(result.exit_code)

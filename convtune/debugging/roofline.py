@@ -10,7 +10,7 @@ from convtune.target import DeviceKind
 from convtune.tuning.station import Station
 
 # The best that a large matrix product in fp16 or bf16, and a large copy, were seen to reach.
-_RECORDED = {"NVIDIA H200": (784e12, 4.26e12)}
+RECORDED_PEAKS = {"NVIDIA H200": (784e12, 4.26e12)}
 _GPU_MATRIX_SIDE, _CPU_MATRIX_SIDE = 4096, 768
 _GPU_COPY_BYTES = 512 << 20
 _FEWEST_CPU_COPY_BYTES, _MOST_CPU_COPY_BYTES = 256 << 10, 128 << 20
@@ -91,8 +91,8 @@ def _pixels_read(axis: Axis) -> int:
 def find_peaks(station: Station, problem: Problem) -> Peaks:
     """Runs in the device's worker, and is timed as a kernel is."""
     target = station.driver.target
-    if target.name in _RECORDED and problem.x_type in (DType.FP16, DType.BF16):
-        return Peaks(*_RECORDED[target.name], f"recorded on an {target.name}")
+    if target.name in RECORDED_PEAKS and problem.x_type in (DType.FP16, DType.BF16):
+        return Peaks(*RECORDED_PEAKS[target.name], f"recorded on an {target.name}")
     if target.kind is DeviceKind.GPU:
         flops, nbytes = _gpu_product(station, problem), _GPU_COPY_BYTES
         product = f"torch's {problem.x_type if problem.math is Math.IEEE else problem.math} product"

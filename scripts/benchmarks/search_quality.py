@@ -1,4 +1,4 @@
-"""How close the quick search comes to the exhaustive one, on layers that informed neither."""
+"""How close the quick search comes to the exhaustive one, on layers of other networks."""
 
 import argparse
 

@@ -5,7 +5,9 @@ import subprocess
 from contextlib import suppress
 
 import pytest
+import typer
 
+from convtune.cli import app
 from convtune.drivers.devices import why_no_gpu
 from tests.support.command import COMMAND, FAULTS, LOG_ON, SMALL, convtune, environment
 
@@ -180,3 +182,14 @@ def test_help_loads_no_heavy_library_and_completion_works():
     )
     asked = {"_CONVTUNE_COMPLETE": "complete_bash", "COMP_WORDS": "convtune tu", "COMP_CWORD": "1"}
     assert convtune(env=asked).stdout.split() == ["tune"]
+
+
+def test_no_flag_takes_its_letter_case_from_its_metavar():
+    def flags(command):
+        yield from (name for each in command.params for name in each.opts if name[0] == "-")
+        for subcommand in getattr(command, "commands", {}).values():
+            yield from flags(subcommand)
+
+    names = set(flags(typer.main.get_command(app)))
+    assert "--device" in names
+    assert [name for name in names if name != name.lower()] == []

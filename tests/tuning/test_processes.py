@@ -64,7 +64,6 @@ def test_a_signal_leaves_nothing_and_the_log_ends_at_the_culprit(tmp_path, numbe
         env=environment({**LOG_ON, "TMPDIR": str(temporary)}),
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     eventually((tmp_path / "pid").exists)
     process.send_signal(number)
