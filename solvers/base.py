@@ -98,8 +98,9 @@ class Solver(ABC):
             paths = {path.resolve() for path in self.source_files()}
             parts = sorted(path.read_bytes() for path in paths)
         except (OSError, TypeError):
-            # Typed at a prompt or in a notebook, it has code but no file.
-            parts = [marshal.dumps(function.__code__) for function in self._functions()]
+            # Typed at a prompt or in a notebook, it has code but no file. Later marshal
+            # formats depend on reference counts.
+            parts = [marshal.dumps(function.__code__, 2) for function in self._functions()]
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
     def _functions(self) -> list[Any]:

@@ -19,9 +19,9 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["command-line.md", "solvers.md"])
+@pytest.mark.parametrize("page", ["command-line.md", "solvers.md", "pytorch.md"])
 def test_python_examples_run(page, tmp_path):
-    pytest.importorskip("iree.compiler")
+    pytest.importorskip("torch" if page == "pytorch.md" else "iree.compiler")
     for block in blocks(page, "python"):
         (script := tmp_path / "example.py").write_text(block)
         ran = subprocess.run([sys.executable, script], env=environment(), capture_output=True)
