@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convtune.drivers.base import Compiler, Driver
-from convtune.errors import UnavailableError
+from convtune.errors import UnavailableError, describe_exception
 from convtune.target import DeviceKind, Target
 
 _GPU_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -46,6 +46,7 @@ def open_driver(device: Device) -> Driver:
         return InterpreterDriver()
     if reason := why_no_gpu():
         raise UnavailableError(reason)
+    require_torch()
     from convtune.drivers.gpu import GpuDriver
 
     return GpuDriver(device.index)
@@ -60,6 +61,15 @@ def compiler_for(target: Target) -> Compiler:
     from convtune.drivers import triton_compiler
 
     return triton_compiler
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise UnavailableError(_NEEDS_TORCH)
+    try:
+        importlib.import_module("torch")
+    except Exception as error:
+        raise UnavailableError(f"torch does not load: {describe_exception(error)}") from None
 
 
 def require_triton(target: Target) -> None:

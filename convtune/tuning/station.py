@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from convtune.drivers.base import Buffers, Call, TooBigError
-from convtune.drivers.devices import Device, open_driver
+from convtune.drivers.devices import Device, open_driver, require_torch
 from convtune.errors import CompileError, ConvtuneError, UnavailableError, describe_exception
 from convtune.launches import Kernel, OpaqueKernel, Program
 from convtune.problem import ROLES, Problem
@@ -126,9 +126,9 @@ class Station:
         try:
             self._baseline = self._baseline or self._bind_baseline()
             return self._time(self._baseline)
-        except ImportError:
-            raise UnavailableError("it needs torch, which is not installed") from None
-        except RuntimeError as error:
+        except UnavailableError:
+            raise
+        except Exception as error:
             raise UnavailableError(f"torch raised {describe_exception(error)}") from None
         finally:
             set_deadline(0)
@@ -162,6 +162,7 @@ class Station:
         return self.driver.time(calls, self._allow)
 
     def _bind_baseline(self) -> list[Call]:
+        require_torch()
         from convtune.drivers import baseline
 
         problem, target = self.judge.problem, self.driver.target

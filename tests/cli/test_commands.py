@@ -78,6 +78,14 @@ def test_the_baseline_is_timed_beside_ours():
     assert ran.problem["baseline_us"] > 0
 
 
+def test_a_broken_torch_costs_only_the_baseline(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('no libtorch')")
+    paths = os.pathsep.join([str(tmp_path), environment()["PYTHONPATH"]])
+    ran = convtune("run", "--conv-config", SMALL, *RIGHT, "--baseline", env={"PYTHONPATH": paths})
+    assert ran.code == 0
+    assert "no baseline: torch does not load: OSError: no libtorch" in ran.stderr
+
+
 def test_json_is_alone_on_stdout_though_a_kernel_prints(tmp_path):
     (plugin := tmp_path / "loud.py").write_text(
         "import os, convtune\nos.write(1, b'loading')\n"
