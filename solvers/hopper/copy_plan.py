@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
-from convtune.solvers.hopper.plan import OPERAND_BYTES, PARTIAL_BYTES, Constants, ceil_div
+from convtune.solvers.hopper.plan import OPERAND_BYTES, PARTIAL_BYTES, Constants
+from convtune.solvers.shared.arithmetic import ceil_div
 
 WARPS = 4
 _LANES = 32

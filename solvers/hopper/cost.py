@@ -5,15 +5,9 @@ from math import prod
 
 from convtune.problem import Direction, Problem
 from convtune.solvers.hopper.operands import Operands
-from convtune.solvers.hopper.plan import (
-    OPERAND_BYTES,
-    PARTIAL_BYTES,
-    SLAB_ROWS,
-    Plan,
-    Sweep,
-    ceil_div,
-)
+from convtune.solvers.hopper.plan import OPERAND_BYTES, PARTIAL_BYTES, SLAB_ROWS, Plan, Sweep
 from convtune.solvers.hopper.planning import slab_role
+from convtune.solvers.shared.arithmetic import ceil_div
 
 _CACHE_LINE_ELEMENTS = 64
 

@@ -7,7 +7,7 @@ from math import gcd, prod
 
 from convtune.problem import Axis, Direction, Problem, Role, Tensor
 from convtune.solvers.hopper.packing import PackedAxis, Packing
-from convtune.solvers.hopper.plan import ceil_div, round_up
+from convtune.solvers.shared.arithmetic import ceil_div, round_up
 
 _ALIGNMENT = 8
 """Elements in 16 bytes."""

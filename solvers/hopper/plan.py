@@ -27,14 +27,6 @@ _REGISTERS_BESIDE_SUMS = 32
 """For addresses, counters and the chunk on its way out."""
 
 
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
 class Constants:
     """A record that a kernel takes as a compile-time argument."""
 

@@ -15,9 +15,9 @@ from convtune.solvers.hopper.plan import (
     Plan,
     Schedule,
     Sweep,
-    ceil_div,
 )
 from convtune.solvers.hopper.sweeps import cut_into_boxes, find_halo, sweep_axes
+from convtune.solvers.shared.arithmetic import ceil_div
 from convtune.target import Target
 
 _MOST_TMA_AXES = 5

@@ -10,7 +10,7 @@ from dataclasses import replace
 from convtune.problem import Direction, Problem
 from convtune.solvers.hopper.cost import estimate_cycles
 from convtune.solvers.hopper.operands import FOLDS, lay_out, why_cannot_fold
-from convtune.solvers.hopper.plan import SLAB_ROWS, Pipeline, Plan, ceil_div, round_up
+from convtune.solvers.hopper.plan import SLAB_ROWS, Pipeline, Plan
 from convtune.solvers.hopper.planning import (
     InvalidConfigError,
     Knobs,
@@ -18,6 +18,7 @@ from convtune.solvers.hopper.planning import (
     slab_role,
     with_stages,
 )
+from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.target import Target
 
 BLOCK_NS = (16, 32, 64, 128, 256)

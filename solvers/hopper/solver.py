@@ -13,6 +13,7 @@ from convtune.solvers.base import Solver
 from convtune.solvers.hopper import ranking
 from convtune.solvers.hopper.operands import FOLDS, lay_out
 from convtune.solvers.hopper.planning import InvalidConfigError, Knobs, make_plan
+from convtune.solvers.shared import package_files
 from convtune.target import Target
 
 _FEWEST_GROUP_CHANNELS = 16
@@ -85,7 +86,7 @@ class HopperSolver(Solver):
         return build_kernel(problem, lay_out(problem, knobs.fold), plan)
 
     def source_files(self) -> Iterable[Path]:
-        return Path(__file__).parent.rglob("*.py")
+        return package_files(__file__)
 
 
 def _knobs(config: Config) -> Knobs:

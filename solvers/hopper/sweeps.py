@@ -7,7 +7,8 @@ from math import gcd, prod
 
 from convtune.problem import Axis
 from convtune.solvers.hopper.operands import PixelAxis
-from convtune.solvers.hopper.plan import SLAB_ROWS, Halo, Phase, Sweep, ceil_div, round_up
+from convtune.solvers.hopper.plan import SLAB_ROWS, Halo, Phase, Sweep
+from convtune.solvers.shared.arithmetic import ceil_div, round_up
 
 _LARGEST_TMA_STEP = 8
 _LARGEST_TMA_SPAN = 256

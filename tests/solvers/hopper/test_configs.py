@@ -112,3 +112,8 @@ def test_ranking_imports_no_compiler():
         "sys.exit('triton' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=WORKLOADS.parent)
+
+
+def test_its_source_covers_the_kernels_and_the_shared_code():
+    covered = {"/".join(path.parts[-2:]) for path in SOLVER.source_files()}
+    assert {"hopper/plan.py", "kernels/gemm.py", "shared/arithmetic.py"} <= covered
