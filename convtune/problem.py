@@ -114,12 +114,6 @@ class Tensor:
             return 0
         return prod(self.stored_shape[self.layout.index(letter) + 1 :])
 
-    def is_stored_as(self, layout: str) -> bool:
-        """Whether `layout` names the same order in memory. Axes of size 1 may lie anywhere."""
-        return [letter for letter in self.layout if self.size(letter) > 1] == [
-            letter for letter in layout if self.size(letter) > 1
-        ]
-
 
 @dataclass(frozen=True)
 class View:

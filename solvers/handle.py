@@ -5,7 +5,6 @@ import functools
 import io
 import pickle
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,16 +67,11 @@ def _pickle_by_value(solver: Solver, module: Any) -> bytes:
                 return type(value), (value.fn,)
             return super().reducer_override(value)
 
-    @contextlib.contextmanager
-    def module_by_value() -> Iterator[None]:
-        cloudpickle.register_pickle_by_value(module)
-        try:
-            yield
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
-
     file = io.BytesIO()
-    is_importable_here = module is not None and not module.__name__.startswith("convtune.")
-    with module_by_value() if is_importable_here else contextlib.nullcontext():
+    with contextlib.ExitStack() as cleanup:
+        # The worker may be unable to import the user's module, so its code travels too.
+        if module is not None and not module.__name__.startswith("convtune."):
+            cloudpickle.register_pickle_by_value(module)
+            cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
         Pickler(file).dump(solver)
     return file.getvalue()
