@@ -59,7 +59,7 @@ def estimate_cycles(
     panel_bytes = (pipeline.panel_stages if pipeline.resident else panels) * pipeline.panel_bytes
     job_bytes = pipeline.tile_slabs * SLAB_ROWS * pipeline.block_n * pipeline.result_bytes
 
-    products = panels * pipeline.tile_slabs * SLAB_ROWS * pipeline.block_k * pipeline.block_n
+    products = stages * pipeline.stage_products
     operand_bytes = products * (1 / SLAB_ROWS + 1 / pipeline.instruction_shape[1]) * OPERAND_BYTES
     multiplying = max(
         products / rates.products,

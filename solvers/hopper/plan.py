@@ -142,6 +142,20 @@ class Pipeline:
         return self.block_n * self.block_k * OPERAND_BYTES
 
     @property
+    def in_step(self) -> bool:
+        """Whether each stage has one panel of its own. Then one pair of barriers guards both."""
+        return not self.resident and self.halo.panels == 1
+
+    @property
+    def stage_bytes(self) -> int:
+        """What the barrier of a stage of slabs awaits."""
+        return self.slab_stage_bytes + self.in_step * self.panel_bytes
+
+    @property
+    def stage_products(self) -> int:
+        return self.halo.panels * self.tile_slabs * SLAB_ROWS * self.block_k * self.block_n
+
+    @property
     def lookahead(self) -> float:
         """How many stages can be on their way while one is multiplied."""
         if self.resident:

@@ -23,7 +23,7 @@ from convtune.target import Target
 
 BLOCK_NS = (16, 32, 64, 128, 256)
 BLOCK_KS = (16, 32, 64)
-MOST_STAGES = 8
+MOST_STAGES = 12
 MOST_SPLITS = 256
 
 _LIST_LENGTH = 24
@@ -31,6 +31,11 @@ _LIKENESS_PENALTY = 1.06
 """Each config on the list makes those of the same tile shape look this much slower."""
 _MOST_FOLDED_CHANNELS = 32
 _AMPLE_LOOKAHEAD = 4
+_USUAL_MOST_STAGES = 8
+_LONG_SUM = 32
+"""In stages."""
+_PRODUCTS_IN_A_WAIT = 9 * 64 * 128 * 64
+"""What a multiprocessor can multiply while a load comes from a busy memory."""
 _MOST_ROUNDS = 3
 # Warpgroups, whether they take turns, and the slabs of each.
 _CREWS = (
@@ -68,9 +73,14 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[Knobs, Plan]
     for shallow in _shallow_configs(problem):
         with contextlib.suppress(InvalidConfigError):
             unsplit = make_plan(problem, shallow, target)
-            deep = _deepened(shallow, unsplit.pipeline, target)
             for splits in _split_counts(unsplit, target):
-                knobs = replace(deep, splits=splits)
+                depth = _depth(unsplit.pipeline, _is_one_long_job(unsplit, splits, target), target)
+                knobs = replace(
+                    shallow,
+                    splits=splits,
+                    stages=depth.slab_stages,
+                    store_buffers=depth.store_buffers,
+                )
                 plan = make_plan(problem, knobs, target)
                 # With one job each, the second warpgroup would never get its turn.
                 if not knobs.ping_pong or plan.schedule.jobs > plan.schedule.programs:
@@ -118,21 +128,25 @@ def _split_counts(unsplit: Plan, target: Target) -> list[int]:
     return sorted(counts)
 
 
-def _deepened(knobs: Knobs, shallow: Pipeline, target: Target) -> Knobs:
+def _is_one_long_job(unsplit: Plan, splits: int, target: Target) -> bool:
+    """Whether each program sums for a long time, and stores only once."""
+    is_one = unsplit.schedule.jobs * splits <= target.compute_units
+    return is_one and unsplit.summed_parts >= _LONG_SUM * splits
+
+
+@functools.lru_cache(maxsize=4)
+def _depth(shallow: Pipeline, is_one_long_job: bool, target: Target) -> Pipeline:
     """Spends shared memory on looking ahead, then on a second store buffer."""
+    ample, most = _AMPLE_LOOKAHEAD, _USUAL_MOST_STAGES
+    if is_one_long_job:
+        ample, most = max(ample, _PRODUCTS_IN_A_WAIT // shallow.stage_products), MOST_STAGES
     fitting = []
     for store_buffers in (2, 1):
-        for stages in range(2, MOST_STAGES + 1):
+        for stages in range(2, most + 1):
             pipeline = with_stages(replace(shallow, store_buffers=store_buffers), stages, target)
             if pipeline.shared_bytes > target.shared_memory:
                 break
             fitting.append(pipeline)
-    best = max(
-        fitting,
-        key=lambda each: (
-            min(each.lookahead, _AMPLE_LOOKAHEAD),
-            each.store_buffers,
-            each.lookahead,
-        ),
+    return max(
+        fitting, key=lambda each: (min(each.lookahead, ample), each.store_buffers, each.lookahead)
     )
-    return replace(knobs, stages=best.slab_stages, store_buffers=best.store_buffers)

@@ -7,7 +7,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from convtune.solvers.hopper.kernels.compat import sync_threads, tma_store, unrolled
+from convtune.solvers.hopper.kernels.compat import (
+    sync_threads,
+    tma_store,
+    unrolled,
+    wait_for_products,
+)
 from convtune.solvers.hopper.kernels.jobs import Job, count_turns, in_result, job_of_turn
 from convtune.solvers.hopper.kernels.overlap import follow_previous_launch
 from convtune.solvers.hopper.kernels.ring import Ring, release_previous, wait_until_filled
@@ -45,7 +50,7 @@ def consume(
             if pipeline.teams == 2:
                 sync_threads()
                 mbarrier.arrive(batons.index(1 - team))
-            sums = _wait_for(sums, 0)
+            sums = wait_for_products(sums, 0)
             _release_previous(slabs, panels, end, 0, end > stage, pipeline)
             _store_sums(result, staging, sums, job, own_turn, plan, direction, warpgroup)
         stage = end
@@ -79,7 +84,7 @@ def _multiply(
                 for slab in unrolled(pipeline.slabs)
             ]
             if nth_panel == 0 or not pipeline.resident:
-                earlier = _wait_for(sums, pipeline.slabs)
+                earlier = wait_for_products(sums, pipeline.slabs)
                 sums = [hopper.warpgroup_mma_init(partial) for partial in earlier]
                 has_previous = (stage > start) | (nth_panel > 0)
                 _release_previous(slabs, panels, stage, nth_panel, has_previous, pipeline)
@@ -105,22 +110,16 @@ def _slab(
 
 @gluon.jit
 def _wait_for_panel(panels: Ring, count: gl.tensor, pipeline: gl.constexpr) -> Any:
-    if pipeline.resident:
-        count %= pipeline.panel_stages
-    panel = panels.buffers.index(wait_until_filled(panels, count))
+    slot = count % pipeline.panel_stages
+    if not pipeline.in_step:
+        # A resident panel never leaves its first lap.
+        wait_until_filled(panels, slot if pipeline.resident else count)
+    panel = panels.buffers.index(slot)
     if pipeline.transposed_panel:
         panel = panel.reshape([pipeline.block_n, pipeline.block_k]).permute((1, 0))
     else:
         panel = panel.reshape([pipeline.block_k, pipeline.block_n])
     return panel
-
-
-@gluon.jit
-def _wait_for(sums: gl.tuple, left_running: gl.constexpr) -> Any:
-    finished = hopper.warpgroup_mma_wait(left_running, deps=sums)
-    if len(sums) == 1:
-        finished = (finished,)
-    return finished
 
 
 @gluon.jit
@@ -136,7 +135,7 @@ def _release_previous(
     sync_threads()
     if nth_panel == 0:
         release_previous(slabs, stage, condition)
-    if not pipeline.resident:
+    if not pipeline.resident and not pipeline.in_step:
         release_previous(panels, stage * pipeline.halo.panels + nth_panel, condition)
 
 

@@ -16,7 +16,7 @@ from convtune.solvers.hopper.kernels.jobs import (
     share_of_sum,
 )
 from convtune.solvers.hopper.kernels.overlap import follow_previous_launch
-from convtune.solvers.hopper.kernels.ring import Ring, begin_filling
+from convtune.solvers.hopper.kernels.ring import Ring, begin_filling, begin_filling_panel
 
 
 class Reach(NamedTuple):
@@ -158,7 +158,7 @@ def _load_slabs(
     channel: gl.tensor,
     plan: gl.constexpr,
 ) -> None:
-    slot = begin_filling(slabs, stage, plan.pipeline.slab_stage_bytes)
+    slot = begin_filling(slabs, stage, plan.pipeline.stage_bytes)
     for slab in gl.static_range(len(corners)):
         place = [corners[slab][axis] + shifts[axis] for axis in unrolled(plan.rank)] + [channel]
         buffer = slabs.buffers.index(slot * len(corners) + slab)
@@ -179,7 +179,7 @@ def _load_panels(
     halo: gl.constexpr = pipeline.halo
     if not pipeline.resident or stage * halo.panels < pipeline.panel_stages:
         for shared_tap in gl.static_range(gl.constexpr(halo.panels)):
-            slot = begin_filling(panels, stage * halo.panels + shared_tap, pipeline.panel_bytes)
+            slot = begin_filling_panel(panels, stage * halo.panels + shared_tap, pipeline)
             if pipeline.transposed_panel:
                 place = [job.first_column, tap + shared_tap * halo.tap_step, channel]
             else:

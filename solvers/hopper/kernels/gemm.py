@@ -11,7 +11,14 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from convtune.solvers.hopper.kernels import data, weights
 from convtune.solvers.hopper.kernels.compat import unrolled
 from convtune.solvers.hopper.kernels.consumer import consume
-from convtune.solvers.hopper.kernels.ring import allocate_barriers, allocate_boxes, allocate_ring
+from convtune.solvers.hopper.kernels.ring import (
+    Ring,
+    allocate_barriers,
+    allocate_boxes,
+    allocate_ring,
+    init_barrier,
+    init_slot,
+)
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,20 @@ def hopper_convolution(
     producer_registers: gl.constexpr,
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
-    readers: gl.constexpr = pipeline.team_size
-    slabs = allocate_ring(slab_source, pipeline.slab_stages, pipeline.loaded_slabs, readers)
-    panels = allocate_ring(panel_source, pipeline.panel_stages, 1, readers)
+    slabs = allocate_ring(slab_source, pipeline.slab_stages, pipeline.loaded_slabs)
+    if pipeline.in_step:
+        boxes = allocate_boxes(panel_source, pipeline.panel_stages)
+        panels = Ring(boxes, slabs.filled, slabs.drained)
+    else:
+        panels = allocate_ring(panel_source, pipeline.panel_stages, 1)
     staging = allocate_boxes(result, pipeline.warpgroups * pipeline.store_buffers)
-    batons = allocate_barriers(2, 1)
+    batons = allocate_barriers(2)
+    # Triton syncs the threads between two writes to one array, so the arrays take turns.
+    for slot in gl.static_range(gl.constexpr(max(pipeline.slab_stages, pipeline.panel_stages))):
+        init_slot(slabs, slot, pipeline.team_size)
+        if not pipeline.in_step:
+            init_slot(panels, slot, pipeline.team_size)
+        init_barrier(batons, slot, 1)
     hopper.fence_async_shared()
 
     # The first role runs on the warps that the kernel was launched with; the producer is last.

@@ -24,22 +24,30 @@ def allocate_boxes(tensor_map: tma.tensor_descriptor, count: gl.constexpr) -> An
 
 
 @gluon.jit
-def allocate_barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Any:
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for index in range(count):
+def allocate_barriers(count: gl.constexpr) -> Any:
+    return gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+
+
+@gluon.jit
+def init_barrier(
+    barriers: gl.shared_memory_descriptor, index: gl.constexpr, arrivals: gl.constexpr
+) -> None:
+    if index < barriers.shape[0]:
         mbarrier.init(barriers.index(index), count=arrivals)
-    return barriers
 
 
 @gluon.jit
 def allocate_ring(
-    tensor_map: tma.tensor_descriptor,
-    stages: gl.constexpr,
-    boxes_per_stage: gl.constexpr,
-    readers: gl.constexpr,
+    tensor_map: tma.tensor_descriptor, stages: gl.constexpr, boxes_per_stage: gl.constexpr
 ) -> Ring:
     buffers = allocate_boxes(tensor_map, stages * boxes_per_stage)
-    return Ring(buffers, allocate_barriers(stages, 1), allocate_barriers(stages, readers))
+    return Ring(buffers, allocate_barriers(stages), allocate_barriers(stages))
+
+
+@gluon.jit
+def init_slot(ring: Ring, slot: gl.constexpr, readers: gl.constexpr) -> None:
+    init_barrier(ring.filled, slot, 1)
+    init_barrier(ring.drained, slot, readers)
 
 
 @gluon.jit
@@ -50,6 +58,16 @@ def begin_filling(ring: Ring, stage: gl.tensor, nbytes: gl.constexpr) -> Any:
     # A new barrier counts as having passed parity 1, so the first lap does not wait.
     mbarrier.wait(ring.drained.index(slot), (stage // stages & 1) ^ 1)
     mbarrier.expect(ring.filled.index(slot), nbytes)
+    return slot
+
+
+@gluon.jit
+def begin_filling_panel(panels: Ring, count: gl.tensor, pipeline: gl.constexpr) -> Any:
+    """Likewise. If panels go in step with slabs, the stage's wait has served them too."""
+    if pipeline.in_step:
+        slot = count % pipeline.panel_stages
+    else:
+        slot = begin_filling(panels, count, pipeline.panel_bytes)
     return slot
 
 

@@ -20,7 +20,7 @@ from convtune.solvers.hopper.kernels.jobs import (
     share_of_sum,
 )
 from convtune.solvers.hopper.kernels.overlap import follow_previous_launch
-from convtune.solvers.hopper.kernels.ring import Ring, begin_filling
+from convtune.solvers.hopper.kernels.ring import Ring, begin_filling, begin_filling_panel
 
 
 @gluon.jit
@@ -81,7 +81,7 @@ def _load_slabs(
 ) -> None:
     """With a halo, they are consecutive rows of x, from the one under the tile's first tap on."""
     pipeline: gl.constexpr = plan.pipeline
-    slot = begin_filling(slabs, stage, pipeline.slab_stage_bytes)
+    slot = begin_filling(slabs, stage, pipeline.stage_bytes)
     for slab in gl.static_range(gl.constexpr(pipeline.loaded_slabs)):
         own_tap = job.first_slab + (slab if pipeline.halo.axis < 0 else 0)
         tap, channel = _tap_and_channel(own_tap, plan)
@@ -109,9 +109,10 @@ def _load_panels(
     corner: gl.tuple,
     plan: gl.constexpr,
 ) -> None:
-    halo: gl.constexpr = plan.pipeline.halo
+    pipeline: gl.constexpr = plan.pipeline
+    halo: gl.constexpr = pipeline.halo
     for row in gl.static_range(gl.constexpr(halo.panels)):
-        slot = begin_filling(panels, stage * halo.panels + row, plan.pipeline.panel_bytes)
+        slot = begin_filling_panel(panels, stage * halo.panels + row, pipeline)
         place = [
             corner[axis] + (row if axis == halo.axis else 0) for axis in unrolled(plan.rank)
         ] + [job.first_column]
