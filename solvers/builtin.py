@@ -7,4 +7,5 @@ BUILT_IN: tuple[str, ...] = (
     "convtune.solvers.depthwise.solver:SmallGroups",
     "convtune.solvers.vector.solver:VectorSolver",
     "convtune.solvers.hopper.solver:HopperSolver",
+    "convtune.solvers.stem.solver:StemSolver",
 )

@@ -9,6 +9,7 @@ from convtune.solvers.hopper.copy_plan import WARPS
 from convtune.solvers.hopper.kernels import repack
 from convtune.solvers.hopper.kernels.gemm import DATA, WEIGHTS, hopper_convolution
 from convtune.solvers.hopper.operands import Operands
+from convtune.solvers.hopper.packing import Packing
 from convtune.solvers.hopper.plan import SLAB_ROWS, Plan
 from convtune.solvers.hopper.planning import REGISTERS, slab_role
 
@@ -35,17 +36,24 @@ def build_kernel(problem: Problem, operands: Operands, plan: Plan) -> Kernel:
         packed = Pointer(f"packed_{role}", DType.FP32 if copies > 1 else stored.dtype)
         buffers[role] = packed
         workspaces[packed.buffer] = Workspace(packed.dtype, copies * packing.count)
-        copy = packing.copy(copies, packs=not is_result)
-        launch = Launch(
-            repack.unpack if is_result else repack.pack,
-            arguments={"stored": stored, "packed": packed},
-            grid=(copy.programs,),
-            constants={"copy": copy},
-            options={"num_warps": WARPS, "launch_pdl": True},
-            name=f"unpack_{role}" if is_result else f"pack_{role}",
-        )
+        launch = copy_launch(packing, stored, packed, copies, packs=not is_result)
         (after if is_result else before).append(launch)
     return Kernel([*before, _main_launch(problem, operands, plan, buffers), *after], workspaces)
+
+
+def copy_launch(
+    packing: Packing, stored: Pointer, packed: Pointer, copies: int, packs: bool
+) -> Launch:
+    """Into the packed form, or out of it. On the way out, its `copies` are added up."""
+    copy = packing.copy(copies, packs)
+    return Launch(
+        repack.pack if packs else repack.unpack,
+        arguments={"stored": stored, "packed": packed},
+        grid=(copy.programs,),
+        constants={"copy": copy},
+        options={"num_warps": WARPS, "launch_pdl": True},
+        name=f"{'pack' if packs else 'unpack'}_{stored.buffer}",
+    )
 
 
 def _main_launch(

@@ -1,7 +1,7 @@
 """Runs the Python bodies of Gluon kernels on the CPU, to check their indices and barriers.
 
 Triton's interpreter knows nothing of TMA, wgmma or warp roles. This covers the part of the language
-that the Hopper solver uses, and takes no account of layouts.
+that the Hopper solvers use, and takes no account of layouts.
 """
 
 import functools
@@ -63,11 +63,17 @@ def _caller(block):
     return lambda jitted, *arguments, **named: rebound(jitted.fn)(*arguments, **named)
 
 
+def _as_value(result):
+    return result.view(Block) if result.ndim else Scalar(result)
+
+
 def _stand_ins(block):
     def nothing(*arguments):
         return None
 
     language = SimpleNamespace(
+        uint16=np.uint16,
+        uint32=np.uint32,
         int32=np.int32,
         int64=np.int64,
         float32=np.float32,
@@ -76,19 +82,22 @@ def _stand_ins(block):
         to_tensor=Scalar,
         program_id=lambda axis: Scalar(block.program),
         cdiv=lambda numerator, denominator: (numerator + denominator - 1) // denominator,
-        minimum=lambda *values: Scalar(min(values)),
-        maximum=lambda *values: Scalar(max(values)),
+        minimum=lambda *values: _as_value(np.minimum(*values)),
+        maximum=lambda *values: _as_value(np.maximum(*values)),
         where=lambda condition, chosen, other: Scalar(chosen if condition else other),
         arange=lambda start, end, layout: np.arange(start, end).view(Block),
         full=lambda shape, value, dtype, layout: np.full(shape, value, dtype),
         convert_layout=lambda values, layout: values,
         expand_dims=np.expand_dims,
+        join=lambda *halves: np.stack(halves, axis=-1).view(Block),
         sum=np.sum,
         load=block.load,
         store=block.store,
         allocate_shared_memory=block.allocate_shared_memory,
         warp_specialize=block.warp_specialize,
+        inline_asm_elementwise=block.prefetch,
         NVMMADistributedLayout=nothing,
+        SliceLayout=nothing,
     )
     return {
         "gl": language,
@@ -106,6 +115,8 @@ def _stand_ins(block):
             warpgroup_mma_wait=block.warpgroup_mma_wait,
             fence_async_shared=nothing,
         ),
+        "async_copy": block,
+        "async_load": block.async_load,
         "range": lambda *bounds: map(Scalar, range(*bounds)),
         "unrolled": range,
         "tma_load": block.tma_load,

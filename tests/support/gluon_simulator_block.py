@@ -37,6 +37,7 @@ class Role:
         self.resume = threading.Semaphore(0)
         self.is_ready = lambda: True
         self.products, self.stores = deque(), deque()
+        self.copies, self.copy_groups = [], deque()
         self.may_touch_memory = False
 
 
@@ -50,9 +51,9 @@ class ThreadBlock:
         self._loads = []
         self._paused = threading.Semaphore(0)
 
-    def allocate_shared_memory(self, dtype, shape, layout):
+    def allocate_shared_memory(self, dtype, shape, layout, value=np.nan):
         self.shared_bytes += np.prod(shape) * np.dtype(dtype).itemsize
-        return Shared(np.full(shape, np.nan, object if dtype is np.int64 else dtype))
+        return Shared(np.full(shape, value, object if dtype is np.int64 else dtype))
 
     def warp_specialize(self, functions_and_arguments, warps, registers):
         require(len(warps) == len(registers) == len(functions_and_arguments) - 1, "roles differ")
@@ -147,19 +148,43 @@ class ThreadBlock:
             pointers, inside, buffer = self._role.stores.popleft()
             pointers.store(buffer.array, inside)
 
+    def async_load(self, buffer, pointers, mask):
+        pending = [each for group in self._role.copy_groups for each, _ in group]
+        is_free = not any(np.shares_memory(buffer.array, each.array) for each in pending)
+        require(is_free, "two copies race for one buffer")
+        self._role.copies.append((buffer, self.load(pointers, mask, other=0)))
+        buffer.store(np.nan)
+
+    def commit_group(self):
+        self._role.copy_groups.append(self._role.copies)
+        self._role.copies = []
+
+    def wait_group(self, left_running):
+        while len(self._role.copy_groups) > left_running:
+            for buffer, values in self._role.copy_groups.popleft():
+                buffer.store(values)
+
+    def prefetch(self, text, constraints, operands, *arguments, **named):
+        """The only inline assembly that the kernels have."""
+        assert "prefetch" in text
+        self.load(*operands, other=0)
+
     def warpgroup_mma_init(self, value):
         return value if isinstance(value, Accumulator) else Accumulator(value.copy())
 
-    def warpgroup_mma(self, left, right, accumulator, is_async):
+    def warpgroup_mma(self, left, right, accumulator, is_async, use_acc=True):
+        accumulator = self.warpgroup_mma_init(accumulator)
         accumulator.running += 1
-        self._role.products.append((left, right, accumulator))
+        self._role.products.append((left, right, accumulator, use_acc))
         return accumulator
 
     def warpgroup_mma_wait(self, left_running, deps):
         """An accumulator that is still running stays opaque, so reading it fails."""
         while len(self._role.products) > left_running:
-            left, right, accumulator = self._role.products.popleft()
-            accumulator.total += left.array.astype(np.float32) @ right.array.astype(np.float32)
+            left, right, accumulator, use_acc = self._role.products.popleft()
+            left = left.array if isinstance(left, Shared) else left
+            product = left.astype(np.float32) @ right.array.astype(np.float32)
+            accumulator.total = accumulator.total + product if use_acc else product
             accumulator.running -= 1
         results = [each if each.running else each.total.view(Block) for each in deps]
         return results[0] if len(results) == 1 else results

@@ -44,8 +44,8 @@ class Block(np.ndarray):
     __iadd__ = np.ndarray.__add__
     __iand__ = np.ndarray.__and__
 
-    def to(self, dtype):
-        return self.astype(dtype)
+    def to(self, dtype, bitcast=False):
+        return self.view(dtype) if bitcast else self.astype(dtype)
 
     def permute(self, *order):
         return self.transpose(order)
@@ -93,7 +93,7 @@ class Shared:
 
     def __init__(self, array):
         self.array = array
-        self.shape = list(array.shape)
+        self.shape, self.dtype = list(array.shape), array.dtype
 
     def index(self, index):
         require(0 <= index < self.shape[0], f"slot {index} of {self.shape[0]} is used")
@@ -104,6 +104,9 @@ class Shared:
 
     def permute(self, order):
         return Shared(self.array.transpose(order))
+
+    def load(self, layout):
+        return self.array.copy().view(Block)
 
     def store(self, values):
         self.array[...] = values

@@ -1,61 +1,23 @@
 """The kernels' results on integer data: in a simulator, and on a card if there is one."""
 
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
 import pytest
 
-from convtune.launches import CompiledLaunch, Program
 from convtune.problem import Axis, Direction, DType
-from convtune.validation.reference import convolve
 from tests.solvers.hopper.cases import FEATURES, SOLVER, TARGET, random_case
-from tests.support.judging import NUMPY, small_problem
+from tests.support.judging import small_problem
 
 pytest.importorskip("triton")
 
-from convtune.drivers.triton_compiler import compile_launch
-from tests.support.gluon_simulator import NUMPY_TYPES, simulate
+from tests.support.gluon_results import check_exact, on_card
 from tests.support.gluon_simulator_block import ThreadBlock
 from tests.support.gluon_simulator_memory import SimulationError
 
+check = partial(check_exact, SOLVER)
+
 CHANNELS_LAST = {"x_layout": "NHWGC", "w_layout": "GNHWC", "y_layout": "NHWGC"}
-
-
-def in_simulator(kernel, buffers, seed):
-    simulate(kernel, buffers, TARGET.shared_memory, seed)
-
-
-def on_card(kernel, buffers, seed):
-    import torch
-
-    from convtune.drivers.gpu import GpuDriver
-
-    launches = [
-        CompiledLaunch(launch.name, compile_launch(launch, TARGET), launch.arguments, launch.grid)
-        for launch in kernel.launches
-    ]
-    # All ones is NaN in every floating type.
-    memory = {
-        name: torch.full((workspace.nbytes,), 255, dtype=torch.uint8, device="cuda")
-        for name, workspace in kernel.workspaces.items()
-    } | {role: torch.from_numpy(array.view(np.int16)).cuda() for role, array in buffers.items()}
-    GpuDriver().load(Program(launches, kernel.workspaces))(memory)()
-    for role, array in buffers.items():
-        array.view(np.int16)[:] = memory[role].cpu().numpy()
-
-
-def check(problem, config, seed=0, run=in_simulator):
-    dtype = NUMPY_TYPES[problem.x_type]
-    values = np.random.default_rng(seed)
-    buffers = {
-        role: values.choice([-2, -1, 1, 2], problem.tensor(role).numel).astype(dtype)
-        for role in "xwy"
-    }
-    expected = convolve(problem, buffers, NUMPY).astype(dtype).astype(float)
-    buffers[problem.result_role][:] = np.nan
-    run(SOLVER.kernel(problem, config, TARGET), buffers, seed)
-    got = buffers[problem.result_role].astype(float)
-    np.testing.assert_array_equal(got, expected, err_msg=f"{problem!r}\n{config}")
 
 
 @pytest.mark.parametrize(("direction", "wanted"), FEATURES, ids=str)

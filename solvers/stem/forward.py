@@ -1,0 +1,69 @@
+"""Forward: the filter stays in shared memory, and each tile in registers while taps need it."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from convtune.solvers.hopper.kernels.compat import sync_threads, unrolled
+from convtune.solvers.hopper.kernels.overlap import follow_previous_launch
+from convtune.solvers.stem.layouts import (
+    COLUMNS,
+    panel_layout,
+    sums_layout,
+    y_buffer_layout,
+    y_layout,
+)
+from convtune.solvers.stem.shares import Share, find_share, locate_y, rows_of_strip
+from convtune.solvers.stem.tiles import (
+    as_operand,
+    load_tile,
+    locate_weights,
+    open_strip,
+    scout_beyond,
+)
+
+
+@gluon.jit
+def stem_forward(x: gl.tensor, w: gl.tensor, y: gl.tensor, plan: gl.constexpr) -> None:
+    dtype: gl.constexpr = y.dtype.element_ty
+    staging = gl.allocate_shared_memory(dtype, [COLUMNS, plan.block_n], y_buffer_layout(plan))
+    share = find_share(plan)
+    follow_previous_launch()
+    panels = [_load_panel(w, share, plan, product) for product in unrolled(len(plan.products))]
+    hopper.fence_async_shared()
+    sync_threads()
+    for strip in range(share.first_strip, share.end_strip):
+        first_row, end_row = rows_of_strip(share, strip, plan)
+        cursor = open_strip(x, strip, plan)
+        offsets, exists = locate_y(share, strip, plan)
+        tiles = [load_tile(cursor, first_row + tap, plan) for tap in unrolled(plan.taps)]
+        for row in range(first_row, end_row):
+            upcoming = load_tile(cursor, row + plan.taps, plan)
+            scout_beyond(cursor, row + plan.taps, plan)
+            staging.store(_multiply(tiles, panels, plan).to(dtype))
+            gl.store(y + row * plan.y.row + offsets, staging.load(y_layout(plan)), exists)
+            tiles = tiles[1:] + [upcoming]  # noqa: RUF005
+
+
+@gluon.jit
+def _load_panel(w: gl.tensor, share: Share, plan: gl.constexpr, product: gl.constexpr) -> Any:
+    """A product's weights, lanes by filters. Lanes that lie outside the window get zeros."""
+    offsets, exists = locate_weights(share, plan, product)
+    weights = gl.load(w + offsets, exists, other=0.0)
+    layout: gl.constexpr = panel_layout(weights.shape[1])
+    return gl.allocate_shared_memory(weights.dtype, weights.shape, layout, weights).permute((1, 0))
+
+
+@gluon.jit
+def _multiply(tiles: gl.tuple, panels: gl.tuple, plan: gl.constexpr) -> Any:
+    zeros = gl.full((COLUMNS, plan.block_n), 0, gl.float32, sums_layout(plan.block_n))
+    sums = hopper.warpgroup_mma_init(zeros)
+    for product in gl.static_range(len(panels)):
+        chunk = tiles[plan.products[product].tap][plan.products[product].chunk]
+        chunk = as_operand(chunk, panels[product].dtype, plan)
+        sums = hopper.warpgroup_mma(
+            chunk, panels[product], sums, use_acc=product > 0, is_async=True
+        )
+    return hopper.warpgroup_mma_wait(0, deps=(sums,))

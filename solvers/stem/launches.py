@@ -1,0 +1,31 @@
+"""Pairs a plan with the device code."""
+
+from convtune.launches import Kernel, Launch, Pointer, Workspace
+from convtune.problem import ROLES, DType, Problem
+from convtune.solvers.hopper.launches import copy_launch
+from convtune.solvers.hopper.packing import PackedAxis, Packing
+from convtune.solvers.stem.forward import stem_forward
+from convtune.solvers.stem.plan import WARPS, Plan
+from convtune.solvers.stem.weights import stem_weights
+
+
+def build_kernel(problem: Problem, plan: Plan, registers: int) -> Kernel:
+    buffers: dict[str, Pointer] = {role: Pointer(role, problem.x_type) for role in ROLES}
+
+    def launch(**replaced: Pointer) -> Launch:
+        return Launch(
+            stem_weights if plan.is_weights else stem_forward,
+            arguments=buffers | replaced,
+            grid=(plan.shares * plan.filter_blocks,),
+            constants={"plan": plan},
+            options={"num_warps": WARPS, "maxnreg": registers, "launch_pdl": True},
+        )
+
+    if not plan.is_weights or plan.shares == 1:
+        return Kernel([launch()])
+    w = problem.w
+    as_stored = Packing(w, tuple(PackedAxis(letter, w.size(letter)) for letter in w.layout))
+    partials = Pointer("partials", DType.FP32)
+    add_up = copy_launch(as_stored, buffers["w"], partials, plan.shares, packs=False)
+    workspace = Workspace(partials.dtype, plan.shares * w.numel)
+    return Kernel([launch(w=partials), add_up], {partials.buffer: workspace})

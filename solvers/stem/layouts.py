@@ -1,0 +1,69 @@
+"""How the stem kernels' tensors lie over threads and in shared memory."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from convtune.solvers.stem.plan import STRIP_COLUMNS, WARPS, Plan
+
+COLUMNS = gl.constexpr(STRIP_COLUMNS)
+SCOUTED_COLUMNS = gl.constexpr(16)
+
+
+@gluon.jit
+def down(count: gl.constexpr, layout: gl.constexpr) -> Any:
+    """A matrix's row numbers."""
+    return gl.expand_dims(gl.arange(0, count, gl.SliceLayout(1, layout)), 1)
+
+
+@gluon.jit
+def across(count: gl.constexpr, layout: gl.constexpr) -> Any:
+    """A matrix's column numbers."""
+    return gl.expand_dims(gl.arange(0, count, gl.SliceLayout(0, layout)), 0)
+
+
+@gluon.constexpr_function
+def sums_layout(columns: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(columns: int) -> Any:
+    """wgmma's left operand in registers, for a product of this many columns."""
+    return gl.DotOperandLayout(0, sums_layout(columns), 2)
+
+
+@gluon.constexpr_function
+def panel_layout(columns: int) -> Any:
+    """wgmma's right operand in shared memory, where a row is this many elements."""
+    return gl.NVMMASharedLayout(2 * columns, 16, 2)
+
+
+@gluon.constexpr_function
+def filter_layout(lanes: int) -> Any:
+    """Filters by lanes, with neighbouring threads on neighbouring lanes."""
+    threads = min(lanes, 32)
+    return gl.BlockedLayout([1, 1], [32 // threads, threads], [WARPS, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def scout_layout() -> Any:
+    """Columns by runs."""
+    return gl.BlockedLayout([1, 1], [16, 2], [1, WARPS], [0, 1])
+
+
+@gluon.constexpr_function
+def y_layout(plan: Plan) -> Any:
+    """Columns by filters, with neighbouring threads on neighbouring addresses."""
+    vector = plan.y_vector
+    if plan.y_is_channels_last:
+        threads = min(plan.block_n // vector, 32)
+        return gl.BlockedLayout([1, vector], [32 // threads, threads], [WARPS, 1], [1, 0])
+    threads = min(STRIP_COLUMNS // vector, 32)
+    return gl.BlockedLayout([vector, 1], [threads, 32 // threads], [1, WARPS], [0, 1])
+
+
+@gluon.constexpr_function
+def y_buffer_layout(plan: Plan) -> Any:
+    return gl.SwizzledSharedLayout(8, 1, 8, [1, 0] if plan.y_is_channels_last else [0, 1])

@@ -1,0 +1,108 @@
+"""From a config to the constants of a kernel, or to the reason why there is none."""
+
+from dataclasses import dataclass
+from math import gcd
+
+from convtune.problem import Direction, Problem, Tensor
+from convtune.solvers.shared.arithmetic import round_up
+from convtune.solvers.stem.plan import (
+    CHUNK_WIDTHS,
+    LANES_OF_A_LOAD,
+    WARPS,
+    WEIGHTS_BLOCK_N,
+    Extent,
+    Lanes,
+    Plan,
+    Strides,
+)
+from convtune.target import Target
+
+FORWARD_STAGES = 2
+_REGISTER_FILE = 65536
+_MOST_REGISTERS = 248
+_RESERVED_BYTES = 1024
+"""The shared memory that the card keeps back for each program."""
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """A config, typed."""
+
+    block_n: int
+    """The filters that one program takes."""
+    occupancy: int
+    """The programs that share a multiprocessor. They hide each other's waits."""
+    waves: int
+    """How many times the grid fills the card."""
+    stages: int
+    """The rows of y that backward weights holds in shared memory."""
+
+    @property
+    def registers(self) -> int:
+        """What a thread may have. They are granted in eights."""
+        return min(_REGISTER_FILE // (32 * WARPS * self.occupancy) // 8 * 8, _MOST_REGISTERS)
+
+
+def why_cannot_build(problem: Problem, knobs: Knobs, target: Target) -> str | None:
+    plan = make_plan(problem, knobs, target)
+    if not plan.is_weights and knobs.stages != FORWARD_STAGES:
+        return f"forward needs stages={FORWARD_STAGES}"
+    if plan.is_weights and knobs.block_n != WEIGHTS_BLOCK_N:
+        return f"backward weights needs block_n={WEIGHTS_BLOCK_N}"
+    if plan.is_weights and plan.y_vector < 2:
+        return "backward weights copies y in pairs, along its channels or its rows"
+    if plan.registers > knobs.registers:
+        return f"a thread would need about {plan.registers} registers, and has {knobs.registers}"
+    room = (target.shared_memory + _RESERVED_BYTES) // knobs.occupancy - _RESERVED_BYTES
+    if plan.shared_bytes > room:
+        return f"a program needs {plan.shared_bytes:,} bytes of shared memory, and has {room:,}"
+    return None
+
+
+def make_plan(problem: Problem, knobs: Knobs, target: Target) -> Plan:
+    lanes = lay_out_lanes(problem)
+    assert lanes, "the solver declines such a problem"
+    height, width = (
+        Extent(axis.size, axis.filter, axis.stride, axis.pad_before, axis.out)
+        for axis in problem.axes
+    )
+    return Plan(
+        is_weights=problem.direction is Direction.WRW,
+        batch=problem.batch,
+        filters=problem.out_channels,
+        height=height,
+        width=width,
+        x=_strides(problem.x),
+        w=_strides(problem.w),
+        y=_strides(problem.y),
+        w_numel=problem.w.numel,
+        lanes=lanes,
+        block_n=knobs.block_n,
+        stages=knobs.stages,
+        most_programs=knobs.waves * knobs.occupancy * target.compute_units,
+    )
+
+
+def lay_out_lanes(problem: Problem) -> Lanes | None:
+    """None if no row of x is a stretch of memory."""
+    x, channels, (height, width) = problem.x, problem.in_channels, problem.axes
+    if x.stride("W") == 1:
+        planes, pixel_elements = channels, 1
+    elif (x.stride("C"), x.stride("W")) == (1, channels):
+        planes, pixel_elements = 1, channels
+    else:
+        return None
+    vector = gcd(2, width.stride * pixel_elements, width.size * pixel_elements)
+    lead = width.pad_before * pixel_elements % vector
+    read = round_up(lead + width.filter * pixel_elements, vector)
+    rows = min(height.stride, height.filter)
+    # If no load straddles two runs, a thread's addresses differ by constants and need no registers.
+    run = round_up(read, LANES_OF_A_LOAD)
+    if rows * planes * run > round_up(rows * planes * read, min(CHUNK_WIDTHS)):
+        run = read
+    return Lanes(rows, planes, pixel_elements, lead, read, run)
+
+
+def _strides(tensor: Tensor) -> Strides:
+    """An axis of one element gets 0: its own stride could hide an alignment from the compiler."""
+    return Strides(*(tensor.stride(letter) * (tensor.size(letter) > 1) for letter in "NCHW"))

@@ -1,0 +1,92 @@
+"""The solver's face: where it applies, its parameters and its kernel."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from convtune.case import Config, Value
+from convtune.launches import Kernel
+from convtune.problem import Direction, DType, Problem
+from convtune.solvers import hopper
+from convtune.solvers.base import Solver
+from convtune.solvers.shared import package_files
+from convtune.solvers.stem import ranking
+from convtune.solvers.stem.planning import Knobs, lay_out_lanes, make_plan, why_cannot_build
+from convtune.target import Target
+
+_MOST_CHANNELS = 4
+_MOST_ELEMENTS = 2**30
+_LONGEST_REACH = 64
+"""Of a filter, a stride or padding. With the limit on elements, it keeps offsets in 32 bits."""
+_FEWEST_ROWS_TO_LEAD = 8
+
+
+class StemSolver(Solver):
+    """Up to 4 input channels, gathered straight into wgmma's registers: fp16, bf16, Hopper."""
+
+    name = "stem"
+    devices = ("gpu",)
+    is_implicit_gemm = True
+    space: Mapping[str, Sequence[Value]] = MappingProxyType(
+        {
+            "block_n": ranking.BLOCK_NS,
+            "occupancy": range(1, ranking.MOST_OCCUPANCY + 1),
+            "waves": range(1, 5),
+            "stages": range(2, 7),
+        }
+    )
+
+    def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
+        if target.arch != "sm_90":
+            return f"it needs a Hopper GPU (sm_90), not {target.arch}"
+        if problem.x_type not in (DType.FP16, DType.BF16):
+            return "it takes fp16 and bf16 only"
+        if problem.in_channels > _MOST_CHANNELS or problem.groups > 1:
+            return f"it takes one group of at most {_MOST_CHANNELS} input channels"
+        if problem.direction is Direction.BWD:
+            return "it does not solve backward data"
+        if reason := _why_not_these_axes(problem):
+            return reason
+        if not lay_out_lanes(problem):
+            return "it needs x's rows to be dense, with the channels either first or last"
+        if not ranking.short_list(problem, target):
+            return why_cannot_build(problem, ranking.lightest(problem), target)
+        return None
+
+    def priority(self, problem: Problem, target: Target) -> int:
+        """Loads run ahead only down a strip, so a flat image leaves it waiting for memory."""
+        return 12 if problem.axes[0].out >= _FEWEST_ROWS_TO_LEAD else 2
+
+    def configs(self, problem: Problem, target: Target) -> Iterable[Config]:
+        return map(asdict, ranking.short_list(problem, target))
+
+    def why_invalid(self, problem: Problem, config: Config, target: Target) -> str | None:
+        return why_cannot_build(problem, _knobs(config), target)
+
+    def kernel(self, problem: Problem, config: Config, target: Target) -> Kernel:
+        from convtune.solvers.stem.launches import build_kernel
+
+        knobs = _knobs(config)
+        return build_kernel(problem, make_plan(problem, knobs, target), knobs.registers)
+
+    def source_files(self) -> Iterable[Path]:
+        return [*package_files(__file__), *package_files(hopper.__file__)]
+
+
+def _why_not_these_axes(problem: Problem) -> str | None:
+    axes = problem.axes
+    if len(axes) > 2 or any(axis.window > axis.filter for axis in axes):
+        return "it takes neither depth nor dilation"
+    reach = max(max(axis.filter, axis.stride, axis.pad_before, axis.pad_after) for axis in axes)
+    if reach > _LONGEST_REACH:
+        return f"it takes filters, strides and padding of at most {_LONGEST_REACH}"
+    if max(problem.x.numel, problem.w.numel, problem.y.numel) > _MOST_ELEMENTS:
+        return f"it takes tensors of at most {_MOST_ELEMENTS:,} elements"
+    return None
+
+
+def _knobs(config: Config) -> Knobs:
+    fields: Mapping[str, Any] = config
+    return Knobs(**fields)
