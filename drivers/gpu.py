@@ -77,6 +77,9 @@ class GpuDriver(Driver):
         # Returning memory to the card is slow, so a modest pool is kept for the next problem.
         if torch.cuda.memory_reserved(self._index) > self.target.memory // 8:
             torch.cuda.empty_cache()
+        # Newer versions of torch keep 48 KB for every graph ever captured, until this is called.
+        if empty_host_cache := getattr(torch._C, "_host_emptyCache", None):
+            empty_host_cache()
 
     def buffer_sets(self, nbytes: int) -> int:
         wanted = min(max(math.ceil(_ROTATED_BYTES / nbytes), _FEWEST_SETS), _MOST_SETS)
