@@ -13,6 +13,7 @@ import pandas as pd
 from measuring import WORKLOADS, Run, cold_start, convtune
 
 from convtune.case import Case
+from convtune.errors import InputError
 from convtune.formats import Form, read_case, write_case, write_config
 
 _UNLUCKY_SEARCH = 1.1
@@ -46,7 +47,12 @@ def give_cudnn_another_try(table: pd.DataFrame, earlier: Path) -> None:
 
 
 def _driver_line(text: str) -> str:
-    return write_case(Case(read_case(text).problem), Form.MIOPEN_DRIVER)
+    """Or a conv-config string, for the few problems that MIOpenDriver cannot express."""
+    case = Case(read_case(text).problem)
+    try:
+        return write_case(case, Form.MIOPEN_DRIVER)
+    except InputError:
+        return write_case(case)
 
 
 def main() -> int:
