@@ -9,7 +9,6 @@ from convtune.solvers.igemm.indexing import Affine, Index, Matrices, Term
 from convtune.solvers.igemm.plan import Plan, packed
 from convtune.solvers.igemm.tiling import Tiling
 from convtune.solvers.shared.arithmetic import next_power_of_2
-from convtune.solvers.shared.card import dot_precision
 from convtune.solvers.shared.split_k import PARTIALS, partials_workspace, sum_partials
 from convtune.target import Target
 
@@ -34,7 +33,8 @@ class _Skipping(NamedTuple):
     blocks_per_tap: int = 0
 
 
-def build_kernel(problem: Problem, tiling: Tiling, target: Target) -> Kernel:
+def build_kernel(problem: Problem, tiling: Tiling, precision: str, target: Target) -> Kernel:
+    """`precision` is `tl.dot`'s."""
     plan = tiling.plan(problem)
     pointers = {role: Pointer(role, tensor.dtype) for role, tensor in plan.tensors.items()}
     workspaces = {}
@@ -48,7 +48,7 @@ def build_kernel(problem: Problem, tiling: Tiling, target: Target) -> Kernel:
         workspaces[PARTIALS] = partials_workspace(problem, tiling.split_k)
         pointers[problem.result_role] = Pointer(PARTIALS, workspaces[PARTIALS].dtype)
         after.append(sum_partials(problem, tiling.split_k, target))
-    product = _product(plan, tiling, pointers, dot_precision(problem, target))
+    product = _product(plan, tiling, pointers, precision)
     return Kernel([*before, product, *after], workspaces)
 
 

@@ -37,6 +37,13 @@ _SCALAR_TILES = (
     (128, 128, 8), (128, 64, 4), (128, 64, 8), (64, 128, 8), (64, 64, 4), (128, 32, 4),
     (64, 32, 4), (32, 64, 4), (128, 16, 4), (64, 16, 4), (32, 32, 4), (32, 16, 2), (16, 16, 2),
 )  # fmt: skip
+# Emulation keeps each step's sum apart from the total, so it holds two sets of them.
+_EMULATING_TILES = (
+    (128, 128, 8), (128, 64, 8), (128, 64, 4), (64, 128, 4), (64, 64, 4), (128, 32, 4),
+    (64, 32, 4), (128, 16, 4), (64, 16, 4), (32, 32, 2), (16, 16, 1),
+)  # fmt: skip
+_PIECES_BYTES = 6
+"""An fp32 value, as three of bf16. B's pieces go back to shared memory."""
 
 
 def least_block_k(problem: Problem) -> int:
@@ -49,7 +56,8 @@ def shared_memory(problem: Problem, tiling: Tiling, card: Card) -> int:
     # A warp group still reads one buffer while the next ones fill.
     buffers = tiling.stages if _uses_warp_groups(problem, tiling, card) else tiling.stages - 1
     sides = zip((tiling.block_m, tiling.block_n), tiling.plan(problem).vector_lengths, strict=True)
-    return sum(
+    pieces = card.emulates_fp32 * tiling.block_n * tiling.block_k * _PIECES_BYTES
+    return pieces + sum(
         side * tiling.block_k * itemsize * (max(1, buffers) if _is_async(length, problem) else 1)
         for side, length in sides
     )
@@ -79,6 +87,9 @@ def registers(problem: Problem, tiling: Tiling, card: Card) -> int:
 
 def _products_per_cycle(problem: Problem, tiling: Tiling, card: Card) -> float:
     """What one multiprocessor reaches: small tiles starve on shared memory."""
+    if card.emulates_fp32:
+        # Cutting the operands up takes as long as multiplying the pieces.
+        return 220 / (1 + 8 / tiling.block_m + 16 / tiling.block_n + 6 / tiling.block_k)
     if not uses_tensor_cores(problem):
         per_thread = tiling.block_m * tiling.block_n / (tiling.warps * card.warp_size)
         return 128 * per_thread / (per_thread + 16)
@@ -151,7 +162,9 @@ def _tiles(problem: Problem, card: Card) -> Iterator[Tiling]:
     """Tiles that the matrices fill, and that a thread's registers hold."""
     tiles: tuple[tuple[int, int, int], ...] = _SCALAR_TILES
     depths = [16]
-    if uses_tensor_cores(problem):
+    if card.emulates_fp32:
+        tiles, depths = _EMULATING_TILES, [16, 32]
+    elif uses_tensor_cores(problem):
         tiles = _TENSOR_CORE_TILES
         depths = [nbytes // problem.x_type.itemsize for nbytes in (32, 64, 128, 256)]
     least_k = least_block_k(problem)

@@ -50,9 +50,8 @@ def short_list(problem: Problem, target: Target) -> list[Knobs]:
 def _price(plan: Plan, knobs: Knobs, target: Target) -> float:
     """In no unit: the work of the busiest multiprocessor."""
     programs = max(plan.shares * plan.filter_blocks / target.compute_units, 1)
-    steps = (
-        plan.steps / plan.shares + plan.multiplied_lanes / _SETUP_LANES_PER_STEP[plan.is_weights]
-    )
+    setup = plan.multiplied_lanes / _SETUP_LANES_PER_STEP[plan.is_weights]
+    steps = plan.steps / plan.shares + setup
     together = min(programs, knobs.occupancy)
     busy_share = together / math.hypot(together, _LATENCY_STEPS)
     scatter = 1 if plan.y_is_channels_last or plan.shares % plan.strips == 0 else _OUT_OF_STEP

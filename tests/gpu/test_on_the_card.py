@@ -97,3 +97,20 @@ def test_a_loaded_kernel_replays_in_a_cuda_graph(direction):
     result.fill_(torch.nan)
     graph.replay()
     assert torch.equal(result, {1: forward, 2: gradients[0], 4: gradients[1]}[direction].half())
+
+
+@pytest.mark.hopper
+def test_emulated_fp32_is_as_close_as_fp32_and_passes_infinity_and_nan_on():
+    import torch
+
+    line = "conv -n 4 -c 64 -H 14 -W 14 -k 64 -y 3 -x 3 -F 1"
+    emulated, scalar = (api.load(line, solver=name) for name in ("bf16x6", "igemm"))
+    x, w = torch.randn(4, 64, 14, 14, device="cuda"), torch.randn(64, 64, 3, 3, device="cuda")
+    y = torch.empty(4, 64, 12, 12, device="cuda")
+    for scale in (1e-30, 1, 1e30):
+        right = torch.nn.functional.conv2d((x * scale).double(), w.double())
+        errors = [(conv(x * scale, w, y) - right).norm() for conv in (emulated, scalar)]
+        assert errors[0] <= errors[1]
+    x[0, 0, 5, 5], x[1, 0, 5, 5] = torch.inf, torch.nan
+    results = [conv(x, w, y.clone()) for conv in (emulated, scalar)]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0, equal_nan=True)

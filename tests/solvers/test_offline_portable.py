@@ -7,7 +7,7 @@ import pytest
 from convtune.launches import MAIN_LAUNCH
 from convtune.problem import Direction
 from convtune.solvers.depthwise.solver import Depthwise, SmallGroups
-from convtune.solvers.igemm.solver import ImplicitGemm
+from convtune.solvers.igemm.solver import EmulatedFp32, ImplicitGemm
 from convtune.target import OFFLINE_TARGETS
 from tests.support.interpreting import awkward_problems, layer
 
@@ -64,10 +64,30 @@ def test_the_implicit_gemm_loads_both_operands_by_wide_asynchronous_copies(probl
     assert "ld.global" not in ptx
 
 
-def test_ieee_math_keeps_off_the_tensor_cores():
+def test_igemm_keeps_ieee_math_off_the_tensor_cores():
     assert "mma" not in compile_default(
         IGEMM, layer("fwd", 2, (16, 16), 8, 3, dtype="fp32"), "sm_90"
     )
+
+
+@pytest.mark.parametrize(("arch", "direction"), [("sm_90", "bwd"), ("sm_80", "fwd")])
+def test_emulated_fp32_multiplies_bf16_pieces_and_never_tf32(arch, direction):
+    ptx = compile_default(EmulatedFp32(), layer(direction, 8, (64, 64), 28, 3, dtype="fp32"), arch)
+    assert re.search(r"mma\.\S*f32\.bf16\.bf16", ptx)
+    assert "tf32" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes", "reason"),
+    [
+        ("sm_90", {"dtype": "fp16"}, "only fp32"),
+        ("sm_90", {"dtype": "fp32", "math": "tf32"}, "full precision"),
+        ("gfx942", {"dtype": "fp32"}, "NVIDIA"),
+    ],
+)
+def test_emulated_fp32_declines_with_the_reason(arch, changes, reason):
+    problem = layer("fwd", 8, (64, 64), 28, 3, **changes)
+    assert reason in EmulatedFp32().why_not_applicable(problem, OFFLINE_TARGETS[arch])
 
 
 def test_a_tensor_of_more_than_2_to_the_31_elements_compiles():
