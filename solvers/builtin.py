@@ -3,7 +3,7 @@
 BUILT_IN: tuple[str, ...] = (
     # Each is `module:class`.
     "convtune.solvers.igemm.solver:ImplicitGemm",
-    "convtune.solvers.igemm.solver:EmulatedFp32",
+    "convtune.solvers.igemm.emulated:EmulatedFp32",
     "convtune.solvers.depthwise.solver:Depthwise",
     "convtune.solvers.depthwise.solver:SmallGroups",
     "convtune.solvers.vector.solver:VectorSolver",

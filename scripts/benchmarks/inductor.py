@@ -45,13 +45,17 @@ def inductor_us(problem: Problem, driver: GpuDriver) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the TSV of `networks resnet50`")
-    table = pd.read_csv(parser.parse_args().results, sep="\t", index_col="problem")
+    parser.add_argument(
+        "--skip", type=int, default=0, help="leave out this many, from the first on"
+    )
+    options = parser.parse_args()
+    table = pd.read_csv(options.results, sep="\t", index_col="problem")
     problems = [case.problem for case in read_cases([], [WORKLOADS / "resnet50.txt"])]
     # Inductor turns 1x1 filters into matrix products, so only these reach its template.
     chosen = [each for each in problems if each.direction == "fwd" and each.taps > 1][:_PROBLEMS]
     driver = GpuDriver()
     print("problem\tinductor_us\tcudnn_us\tconvtune_us")
-    for problem in chosen:
+    for problem in chosen[options.skip :]:
         row = table.loc[write_case(Case(problem), Form.MIOPEN_DRIVER)]
         times = inductor_us(problem, driver), row.cudnn_us, row.convtune_us
         print(problem, *(f"{each:.1f}" for each in times), sep="\t", flush=True)

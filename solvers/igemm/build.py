@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from convtune.launches import Kernel, Launch, Pointer, Workspace
-from convtune.problem import Problem, Role
+from convtune.problem import Problem, Role, Tensor
 from convtune.solvers.igemm import kernels
 from convtune.solvers.igemm.indexing import Affine, Index, Matrices, Term
-from convtune.solvers.igemm.plan import Plan, packed
+from convtune.solvers.igemm.plan import Plan
 from convtune.solvers.igemm.tiling import Tiling
 from convtune.solvers.shared.arithmetic import next_power_of_2
+from convtune.solvers.shared.card import dot_precision
 from convtune.solvers.shared.split_k import PARTIALS, partials_workspace, sum_partials
 from convtune.target import Target
 
@@ -33,27 +34,27 @@ class _Skipping(NamedTuple):
     blocks_per_tap: int = 0
 
 
-def build_kernel(problem: Problem, tiling: Tiling, precision: str, target: Target) -> Kernel:
-    """`precision` is `tl.dot`'s."""
+def build_kernel(problem: Problem, tiling: Tiling, target: Target) -> Kernel:
     plan = tiling.plan(problem)
-    pointers = {role: Pointer(role, tensor.dtype) for role, tensor in plan.tensors.items()}
+    pointers = {role: Pointer(role, problem.tensor(role).dtype) for role in plan.tensors}
     workspaces = {}
     before, after = [], []
     for role in sorted(tiling.packed_roles(problem)):
         copy = plan.tensors[role]
         pointers[role] = Pointer(f"packed_{role}", copy.dtype)
-        workspaces[pointers[role].buffer] = Workspace(copy.dtype, copy.numel)
-        before.append(_pack(problem, role, pointers[role], target))
+        workspaces[pointers[role].buffer] = Workspace(copy.dtype, tiling.pieces * copy.numel)
+        before.append(_pack(problem.tensor(role), copy, role, pointers[role], target))
     if tiling.split_k > 1:
         workspaces[PARTIALS] = partials_workspace(problem, tiling.split_k)
         pointers[problem.result_role] = Pointer(PARTIALS, workspaces[PARTIALS].dtype)
         after.append(sum_partials(problem, tiling.split_k, target))
-    product = _product(plan, tiling, pointers, precision)
+    product = _product(plan, tiling, pointers, dot_precision(problem, target))
     return Kernel([*before, product, *after], workspaces)
 
 
 def _product(plan: Plan, tiling: Tiling, pointers: dict[Role, Pointer], precision: str) -> Launch:
     contraction = plan.contraction
+    piece_strides = tuple(plan.tensors[each.role].numel for each in (contraction.a, contraction.b))
     return Launch(
         kernels.implicit_gemm,
         arguments={
@@ -76,6 +77,7 @@ def _product(plan: Plan, tiling: Tiling, pointers: dict[Role, Pointer], precisio
             "splits": tiling.split_k,
             "split_stride": plan.tensors[contraction.c.role].numel,
             "precision": precision,
+            "piece_strides": piece_strides if tiling.pieces > 1 else (),
             "wide": any(index.wide for index in (plan.m, plan.n, plan.k)),
         },
         options={"num_warps": tiling.warps, "num_stages": tiling.stages},
@@ -96,8 +98,7 @@ def _skipping(plan: Plan) -> _Skipping:
     return _Skipping(tuple(axes), blocks_per_tap)
 
 
-def _pack(problem: Problem, role: Role, destination: Pointer, target: Target) -> Launch:
-    source, copy = problem.tensor(role), packed(problem, role)
+def _pack(source: Tensor, copy: Tensor, role: Role, destination: Pointer, target: Target) -> Launch:
     channel_letters = "C" if role == "w" else "GC"
     channels = Index({letter: copy.size(letter) for letter in channel_letters})
     width = min(next_power_of_2(channels.size), _WIDEST_PACK)
@@ -118,6 +119,7 @@ def _pack(problem: Problem, role: Role, destination: Pointer, target: Target) ->
             "column_blocks": columns.blocks,
             "height": height,
             "width": width,
+            "piece_stride": 0 if copy.dtype is source.dtype else copy.numel,
             "wide": rows.wide or columns.wide,
         },
         options={"num_warps": 4},

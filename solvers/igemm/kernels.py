@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from convtune.solvers.igemm.pieces import add_product, load_pieces, store_pieces
 from convtune.solvers.igemm.tiles import evaluate_terms, locate
 
 
@@ -24,6 +25,7 @@ def implicit_gemm(
     splits: tl.constexpr,
     split_stride: tl.constexpr,
     precision: tl.constexpr,
+    piece_strides: tl.constexpr,
     wide: tl.constexpr,
 ) -> None:
     index_type: tl.constexpr = tl.int64 if wide else tl.int32
@@ -54,9 +56,14 @@ def implicit_gemm(
         first_k = block * block_k
         a_offsets, a_exists = locate(a_access, batch, first_m, first_k, block_m, block_k)
         b_offsets, b_exists = locate(b_access, batch, first_k, first_n, block_k, block_n)
-        a_tile = tl.load(a + a_offsets, a_exists & is_needed, other=0)
-        b_tile = tl.load(b + b_offsets, b_exists & is_needed, other=0)
-        total = tl.dot(a_tile, b_tile, total, input_precision=precision, out_dtype=total_type)
+        if len(piece_strides) > 0:
+            a_pieces = load_pieces(a + a_offsets, a_exists & is_needed, piece_strides[0])
+            b_pieces = load_pieces(b + b_offsets, b_exists & is_needed, piece_strides[1])
+            total = add_product(total, a_pieces, b_pieces)
+        else:
+            a_tile = tl.load(a + a_offsets, a_exists & is_needed, other=0)
+            b_tile = tl.load(b + b_offsets, b_exists & is_needed, other=0)
+            total = tl.dot(a_tile, b_tile, total, input_precision=precision, out_dtype=total_type)
 
     if splits > 1:
         c += tl.cast(split, tl.int64) * split_stride
@@ -114,6 +121,7 @@ def pack(
     column_blocks: tl.constexpr,
     height: tl.constexpr,
     width: tl.constexpr,
+    piece_stride: tl.constexpr,
     wide: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64 if wide else tl.int32)
@@ -123,4 +131,7 @@ def pack(
     offsets, exists = locate(source_access, batch, first_row, first_column, height, width)
     tile = tl.load(source + offsets, exists, other=0)
     offsets, exists = locate(copy_access, batch, first_row, first_column, height, width)
-    tl.store(copy + offsets, tile, exists)
+    if piece_stride > 0:
+        store_pieces(copy + offsets, tile, exists, piece_stride)
+    else:
+        tl.store(copy + offsets, tile, exists)

@@ -37,13 +37,6 @@ _SCALAR_TILES = (
     (128, 128, 8), (128, 64, 4), (128, 64, 8), (64, 128, 8), (64, 64, 4), (128, 32, 4),
     (64, 32, 4), (32, 64, 4), (128, 16, 4), (64, 16, 4), (32, 32, 4), (32, 16, 2), (16, 16, 2),
 )  # fmt: skip
-# Emulation keeps each step's sum apart from the total, so it holds two sets of them.
-_EMULATING_TILES = (
-    (128, 128, 8), (128, 64, 8), (128, 64, 4), (64, 128, 4), (64, 64, 4), (128, 32, 4),
-    (64, 32, 4), (128, 16, 4), (64, 16, 4), (32, 32, 2), (16, 16, 1),
-)  # fmt: skip
-_PIECES_BYTES = 6
-"""An fp32 value, as three of bf16. B's pieces go back to shared memory."""
 
 
 def least_block_k(problem: Problem) -> int:
@@ -56,8 +49,7 @@ def shared_memory(problem: Problem, tiling: Tiling, card: Card) -> int:
     # A warp group still reads one buffer while the next ones fill.
     buffers = tiling.stages if _uses_warp_groups(problem, tiling, card) else tiling.stages - 1
     sides = zip((tiling.block_m, tiling.block_n), tiling.plan(problem).vector_lengths, strict=True)
-    pieces = card.emulates_fp32 * tiling.block_n * tiling.block_k * _PIECES_BYTES
-    return pieces + sum(
+    return tiling.pieces * sum(
         side * tiling.block_k * itemsize * (max(1, buffers) if _is_async(length, problem) else 1)
         for side, length in sides
     )
@@ -82,14 +74,13 @@ def registers(problem: Problem, tiling: Tiling, card: Card) -> int:
     threads = tiling.warps * card.warp_size
     totals = tiling.block_m * tiling.block_n / threads
     operands = 0 if uses_tensor_cores(problem) else totals + 32
+    # Pieces are summed a step at a time, apart from the totals.
+    operands += totals if tiling.pieces > 1 else 0
     return int(40 + totals + operands + 4 * _loads(tiling.plan(problem)) / threads)
 
 
 def _products_per_cycle(problem: Problem, tiling: Tiling, card: Card) -> float:
     """What one multiprocessor reaches: small tiles starve on shared memory."""
-    if card.emulates_fp32:
-        # Cutting the operands up takes as long as multiplying the pieces.
-        return 220 / (1 + 8 / tiling.block_m + 16 / tiling.block_n + 6 / tiling.block_k)
     if not uses_tensor_cores(problem):
         per_thread = tiling.block_m * tiling.block_n / (tiling.warps * card.warp_size)
         return 128 * per_thread / (per_thread + 16)
@@ -103,11 +94,11 @@ def _product_cycles(problem: Problem, tiling: Tiling, card: Card) -> float:
     plan = tiling.plan(problem)
     area = tiling.block_m * tiling.block_n
     row_bytes = tiling.block_k * problem.x_type.itemsize
-    step_bytes = (tiling.block_m + tiling.block_n) * row_bytes
+    step_bytes = tiling.pieces * (tiling.block_m + tiling.block_n) * row_bytes
     demands = (
-        area * tiling.block_k / _products_per_cycle(problem, tiling, card),
+        tiling.products * area * tiling.block_k / _products_per_cycle(problem, tiling, card),
         step_bytes * (1 + _REQUEST_BYTES / row_bytes) / figures.CACHE_BYTES_PER_CYCLE,
-        _loads(plan) / 12,
+        tiling.pieces * _loads(plan) / 12,
     )
     busy = max(demands) + 0.25 * sum(demands) + _STEP_CYCLES_PER_WARP * tiling.warps
     is_pipelined = all(_is_async(length, problem) for length in plan.vector_lengths)
@@ -127,7 +118,7 @@ def _product_cycles(problem: Problem, tiling: Tiling, card: Card) -> float:
 
 def _workspace_bytes(problem: Problem, tiling: Tiling) -> list[int]:
     tensors = tiling.plan(problem).tensors
-    sizes = [tensors[role].nbytes for role in tiling.packed_roles(problem)]
+    sizes = [tiling.pieces * tensors[role].nbytes for role in tiling.packed_roles(problem)]
     if tiling.split_k > 1:
         sizes.append(4 * tiling.split_k * tensors[problem.result_role].numel)
     return sizes
@@ -158,28 +149,26 @@ def _packings(problem: Problem) -> list[tuple[int, int]]:
     ]
 
 
-def _tiles(problem: Problem, card: Card) -> Iterator[Tiling]:
+def _tiles(problem: Problem, card: Card, pieces: int) -> Iterator[Tiling]:
     """Tiles that the matrices fill, and that a thread's registers hold."""
     tiles: tuple[tuple[int, int, int], ...] = _SCALAR_TILES
     depths = [16]
-    if card.emulates_fp32:
-        tiles, depths = _EMULATING_TILES, [16, 32]
-    elif uses_tensor_cores(problem):
+    if uses_tensor_cores(problem):
         tiles = _TENSOR_CORE_TILES
         depths = [nbytes // problem.x_type.itemsize for nbytes in (32, 64, 128, 256)]
     least_k = least_block_k(problem)
     for packing, (block_m, block_n, warps), block_k in itertools.product(
-        _packings(problem), tiles, depths
+        _packings(problem) if pieces == 1 else [(1, 1)], tiles, depths
     ):
         if block_k < least_k:
             continue
-        tiling = Tiling(block_m, block_n, block_k, warps, 1, 1, *packing)
+        tiling = Tiling(block_m, block_n, block_k, warps, 1, 1, *packing, pieces)
         plan = tiling.plan(problem)
         sides = ((plan.m, 16), (plan.n, 16), (plan.k, least_k))
         if (
             all(side.block <= max(least, next_power_of_2(side.size)) for side, least in sides)
             and registers(problem, tiling, card) <= _MOST_REGISTERS
-            and _loads(plan) <= _MOST_LOADS_PER_THREAD * warps * card.warp_size
+            and pieces * _loads(plan) <= _MOST_LOADS_PER_THREAD * warps * card.warp_size
         ):
             yield tiling
 
@@ -191,8 +180,8 @@ def _split_counts(plan: Plan, card: Card) -> set[int]:
     return {1} | {ceil(steps / ceil(steps / splits)) for splits in wanted if splits > 1}
 
 
-def _candidates(problem: Problem, card: Card) -> Iterator[Tiling]:
-    for tile in _tiles(problem, card):
+def _candidates(problem: Problem, card: Card, pieces: int) -> Iterator[Tiling]:
+    for tile in _tiles(problem, card, pieces):
         plan = tile.plan(problem)
         is_pipelined = any(_is_async(length, problem) for length in plan.vector_lengths)
         for splits in sorted(_split_counts(plan, card)):
@@ -208,6 +197,11 @@ def _candidates(problem: Problem, card: Card) -> Iterator[Tiling]:
 
 
 @lru_cache(maxsize=32)
-def ranked_tilings(problem: Problem, card: Card) -> tuple[Tiling, ...]:
-    estimates = {tiling: _cycles(problem, tiling, card) for tiling in _candidates(problem, card)}
+def ranked_tilings(problem: Problem, card: Card, pieces: int = 1) -> tuple[Tiling, ...]:
+    """With pieces, the problem is that of one product of them."""
+    estimates = {
+        tiling: _cycles(problem, tiling, card) for tiling in _candidates(problem, card, pieces)
+    }
+    if not estimates:
+        return ()
     return shortlist(estimates, lambda tiling: (tiling.block_m, tiling.block_n, tiling.pack_a))

@@ -1,11 +1,14 @@
 """A config of the implicit GEMM, with its fields typed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from convtune.case import Config
-from convtune.problem import Direction, Problem, Role
+from convtune.problem import Direction, DType, Problem, Role
 from convtune.solvers.igemm.plan import Plan, make_plan
+
+FP32_PIECES = 3
+"""Three of bf16 hold all 24 bits of an fp32 value."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,17 @@ class Tiling:
     """1 copies A (y for backward data, else x) to a channels-last workspace first."""
     pack_b: int = 0
     """Likewise B: y for backward weights, else w."""
+    pieces: int = 1
+    """`FP32_PIECES` has packing cut each value into that many of bf16."""
 
     @classmethod
     def of(cls, config: Config) -> "Tiling":
         return cls(**{name: int(value) for name, value in config.items()})
+
+    @property
+    def products(self) -> int:
+        """For each pair of values. Those of two small pieces are below fp32's last bit."""
+        return self.pieces * (self.pieces + 1) // 2
 
     def packed_roles(self, problem: Problem) -> frozenset[Role]:
         a: Role = "y" if problem.direction is Direction.BWD else "x"
@@ -31,8 +41,15 @@ class Tiling:
         return frozenset([a] * self.pack_a + [b] * self.pack_b)
 
     def plan(self, problem: Problem) -> Plan:
+        problem = in_bf16(problem) if self.pieces > 1 else problem
         blocks = (self.block_m, self.block_n, self.block_k)
         return _tiled_plan(problem, self.packed_roles(problem), blocks)
+
+
+@lru_cache(maxsize=16)
+def in_bf16(problem: Problem) -> Problem:
+    """What each product of pieces amounts to."""
+    return replace(problem, x_type=DType.BF16, w_type=DType.BF16, y_type=DType.BF16)
 
 
 _untiled_plan = lru_cache(maxsize=16)(make_plan)

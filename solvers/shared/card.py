@@ -29,8 +29,6 @@ class Card:
     is_amd: bool
     has_warp_groups: bool
     """Whether four warps can multiply together, straight from shared memory."""
-    emulates_fp32: bool = False
-    """Whether fp32 is to reach the tensor cores in bf16 pieces."""
 
     @classmethod
     def of(cls, target: Target) -> "Card":

@@ -111,6 +111,8 @@ def test_emulated_fp32_is_as_close_as_fp32_and_passes_infinity_and_nan_on():
         right = torch.nn.functional.conv2d((x * scale).double(), w.double())
         errors = [(conv(x * scale, w, y) - right).norm() for conv in (emulated, scalar)]
         assert errors[0] <= errors[1]
-    x[0, 0, 5, 5], x[1, 0, 5, 5] = torch.inf, torch.nan
+    w[:, 1] = w[:, 1].clamp(-0.9, 0.9)
+    x[0, 0, 5, 5], x[1, 0, 5, 5], x[2, 1, 5, 5] = torch.inf, torch.nan, torch.finfo().max
+    w[0, 0, 1, 1] = -torch.inf
     results = [conv(x, w, y.clone()) for conv in (emulated, scalar)]
-    torch.testing.assert_close(*results, atol=1e-3, rtol=0, equal_nan=True)
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-6, equal_nan=True)

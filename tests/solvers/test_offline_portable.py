@@ -7,7 +7,8 @@ import pytest
 from convtune.launches import MAIN_LAUNCH
 from convtune.problem import Direction
 from convtune.solvers.depthwise.solver import Depthwise, SmallGroups
-from convtune.solvers.igemm.solver import EmulatedFp32, ImplicitGemm
+from convtune.solvers.igemm.emulated import EmulatedFp32
+from convtune.solvers.igemm.solver import ImplicitGemm
 from convtune.target import OFFLINE_TARGETS
 from tests.support.interpreting import awkward_problems, layer
 

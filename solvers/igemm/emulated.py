@@ -1,0 +1,51 @@
+"""The `bf16x6` solver: `igemm` with the arithmetic of `pieces.py`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+
+from convtune.case import Config, Value
+from convtune.problem import DType, Math, Problem
+from convtune.solvers.igemm import ranking
+from convtune.solvers.igemm.solver import ImplicitGemm
+from convtune.solvers.igemm.tiling import FP32_PIECES, Tiling, in_bf16
+from convtune.solvers.shared.card import Card
+from convtune.target import Target
+
+_STRONG_TENSOR_CORES = ("sm_80", "sm_90", "sm_100")
+"""Where six of their products are quicker than a scalar one."""
+_FEWEST_FLOPS_PER_BYTE_TO_LEAD = 25
+"""Below this, cutting the operands up costs more than it brings."""
+
+
+class EmulatedFp32(ImplicitGemm):
+    """fp32 on the tensor cores: each value is cut into three of bf16, for six products."""
+
+    name = "bf16x6"
+    devices = ("gpu",)
+    space: Mapping[str, Sequence[Value]] = MappingProxyType(
+        {name: values for name, values in ImplicitGemm.space.items() if "pack" not in name}
+    )
+
+    def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
+        if problem.x_type is not DType.FP32 or problem.math is not Math.IEEE:
+            return "it takes only fp32 at full precision"
+        if target.is_amd or int(target.arch.removeprefix("sm_")) < 80:
+            return f"it needs an NVIDIA GPU with bf16 tensor cores, not {target.arch}"
+        if not any(self.configs(problem, target)):
+            return "the pieces of its operands would need too large a workspace"
+        return None
+
+    def priority(self, problem: Problem, target: Target) -> int:
+        is_dense = problem.useful_flops >= _FEWEST_FLOPS_PER_BYTE_TO_LEAD * problem.nbytes
+        return 4 if is_dense and target.arch in _STRONG_TENSOR_CORES else 1
+
+    def configs(self, problem: Problem, target: Target) -> Iterable[Config]:
+        tilings = ranking.ranked_tilings(in_bf16(problem), Card.of(target), FP32_PIECES)
+        return map(self._config, tilings)
+
+    def why_invalid(self, problem: Problem, config: Config, target: Target) -> str | None:
+        return super().why_invalid(in_bf16(problem), config, target)
+
+    def _tiling(self, config: Config) -> Tiling:
+        return replace(Tiling.of(config), pack_a=1, pack_b=1, pieces=FP32_PIECES)
