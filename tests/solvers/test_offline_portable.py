@@ -91,6 +91,18 @@ def test_emulated_fp32_declines_with_the_reason(arch, changes, reason):
     assert reason in EmulatedFp32().why_not_applicable(problem, OFFLINE_TARGETS[arch])
 
 
+def test_emulated_fp32_leads_only_where_there_is_much_arithmetic():
+    target = OFFLINE_TARGETS["sm_90"]
+    dense, thin = (layer("fwd", 32, (c, c), 28, y, dtype="fp32") for c, y in [(128, 3), (16, 1)])
+    assert EmulatedFp32().priority(dense, target) > IGEMM.priority(dense, target)
+    assert EmulatedFp32().priority(thin, target) < IGEMM.priority(thin, target)
+
+
+def test_emulated_fp32_leaves_huge_operands_to_igemm():
+    problem = layer("fwd", 1024, (256, 256), 56, 3, dtype="fp32")
+    assert "workspace" in EmulatedFp32().why_not_applicable(problem, OFFLINE_TARGETS["sm_90"])
+
+
 def test_a_tensor_of_more_than_2_to_the_31_elements_compiles():
     (problem,) = (problem for problem in awkward_problems() if problem.x.numel > 2**31)
     assert "mma" in compile_default(IGEMM, problem, "sm_90")

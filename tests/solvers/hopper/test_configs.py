@@ -117,3 +117,9 @@ def test_ranking_imports_no_compiler():
 def test_its_source_covers_the_kernels_and_the_shared_code():
     covered = {"/".join(path.parts[-2:]) for path in SOLVER.source_files()}
     assert {"hopper/plan.py", "kernels/gemm.py", "shared/arithmetic.py"} <= covered
+
+
+def test_one_long_sum_of_short_steps_trades_a_store_buffer_for_stages():
+    line = f"convfp16 -n 128 -c 512 -H 7 -W 7 -k 2048 -y 1 -x 1 -F 4 {NHWC}"
+    config = SOLVER.default_config(problem_of(line), H200)
+    assert (config["splits"], config["stages"], config["store_buffers"]) == (1, 9, 1)
