@@ -1,4 +1,4 @@
-"""Draws docs/results/speed.svg from the tables beside it: each problem, cuDNN and the floor."""
+"""Draws the plots of docs/results from the tables there: each problem, cuDNN and the floor."""
 
 import statistics
 
@@ -12,7 +12,7 @@ from convtune.debugging.roofline import RECORDED_PEAKS, needed_bytes
 from convtune.formats import read_case
 
 RESULTS = ROOT / "docs" / "results"
-WORKLOADS = ("resnet50", "mixed", "other_networks")
+PLOTS = {"speed": ("resnet50", "mixed", "other_networks"), "survey": ("survey", "fp32")}
 FLOPS_PER_SECOND, BYTES_PER_SECOND = RECORDED_PEAKS["NVIDIA H200"]
 
 
@@ -34,8 +34,8 @@ def draw(axes: Axes, workload: str, table: pd.DataFrame) -> None:
     axes.barh(rows, table.ours - 1, left=1, color=colours, label="convtune (red: slower)")
     axes.plot(table.floor, rows, "|", color="black", label="the floor")
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.85, 30), ylim=(len(table), -1), xlabel="speed over cuDNN's")
-    ticks = [1, 1.5, 2, 3, 5, 10, 20]
+    axes.set(xscale="log", xlim=(0.85, 60), ylim=(len(table), -1), xlabel="speed over cuDNN's")
+    ticks = [1, 1.5, 2, 3, 5, 10, 20, 50]
     axes.set_xticks(ticks, map(str, ticks))
     axes.set_yticks(rows, table.index, fontsize=7)
     axes.minorticks_off()
@@ -46,15 +46,20 @@ def draw(axes: Axes, workload: str, table: pd.DataFrame) -> None:
     print(title)
 
 
-def main() -> None:
-    tables = {workload: speeds(workload) for workload in WORKLOADS}
+def save_plot(name: str, workloads: tuple[str, ...]) -> None:
+    tables = {workload: speeds(workload) for workload in workloads}
     heights = [len(table) for table in tables.values()]
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "convtune"}):
         figure = Figure(figsize=(9, 2 + 0.13 * sum(heights)), layout="constrained")
         panels = figure.subplots(len(tables), height_ratios=heights)
         for axes, (workload, table) in zip(panels, tables.items(), strict=True):
             draw(axes, workload, table)
-        figure.savefig(RESULTS / "speed.svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(RESULTS / f"{name}.svg", metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    for name, workloads in PLOTS.items():
+        save_plot(name, workloads)
 
 
 if __name__ == "__main__":
