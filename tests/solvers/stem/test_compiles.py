@@ -7,7 +7,9 @@ from convtune.problem import Direction
 from tests.solvers.hopper.cases import H200
 from tests.solvers.stem.cases import NHWC, RESNET, SOLVER, random_case
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+import triton
 
 from convtune.drivers.triton_compiler import compile_launch
 
