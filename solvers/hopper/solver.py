@@ -8,12 +8,13 @@ from typing import Any
 
 from convtune.case import Config, Value
 from convtune.launches import Kernel
-from convtune.problem import DType, Problem
+from convtune.problem import Problem
 from convtune.solvers.base import Solver
 from convtune.solvers.hopper import ranking
 from convtune.solvers.hopper.operands import FOLDS, lay_out
 from convtune.solvers.hopper.planning import InvalidConfigError, Knobs, make_plan
 from convtune.solvers.shared import package_files
+from convtune.solvers.shared.card import why_no_hopper_products
 from convtune.target import Target
 
 _FEWEST_GROUP_CHANNELS = 16
@@ -44,10 +45,8 @@ class HopperSolver(Solver):
     )
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
-        if target.arch != "sm_90":
-            return f"it needs a Hopper GPU (sm_90), not {target.arch}"
-        if problem.x_type not in (DType.FP16, DType.BF16):
-            return "it takes fp16 and bf16 only"
+        if reason := why_no_hopper_products(problem, target):
+            return reason
         channels = min(problem.group_in_channels, problem.group_out_channels)
         if problem.groups > 1 and channels < _FEWEST_GROUP_CHANNELS:
             return f"groups of under {_FEWEST_GROUP_CHANNELS} channels would leave its tiles empty"

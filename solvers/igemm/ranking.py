@@ -202,6 +202,4 @@ def ranked_tilings(problem: Problem, card: Card, pieces: int = 1) -> tuple[Tilin
     estimates = {
         tiling: _cycles(problem, tiling, card) for tiling in _candidates(problem, card, pieces)
     }
-    if not estimates:
-        return ()
     return shortlist(estimates, lambda tiling: (tiling.block_m, tiling.block_n, tiling.pack_a))

@@ -16,7 +16,7 @@ MEMORY_BYTES_PER_CYCLE = 18
 """For each multiprocessor, as is the figure for the cache."""
 CACHE_BYTES_PER_CYCLE = 40
 
-_REGISTER_FILE = 65536
+REGISTER_FILE = 65536
 _RESIDENT_THREADS = 2048
 _RESIDENT_PROGRAMS = 32
 
@@ -47,11 +47,20 @@ class Card:
     def resident_programs(self, warps: int, registers: int, shared_memory: int = 0) -> int:
         """How many programs fit on one multiprocessor at a time."""
         threads = warps * self.warp_size
-        by_registers = _REGISTER_FILE * (self.warp_size // 32) // (threads * registers)
+        by_registers = REGISTER_FILE * (self.warp_size // 32) // (threads * registers)
         by_memory = self.shared_memory // max(shared_memory, 1)
         return max(
             1, min(by_registers, by_memory, _RESIDENT_THREADS // threads, _RESIDENT_PROGRAMS)
         )
+
+
+def why_no_hopper_products(problem: Problem, target: Target) -> str | None:
+    """Why the Gluon solvers, which are written for wgmma on 16-bit operands, cannot take it."""
+    if target.arch != "sm_90":
+        return f"it needs a Hopper GPU (sm_90), not {target.arch}"
+    if problem.x_type not in (DType.FP16, DType.BF16):
+        return "it takes fp16 and bf16 only"
+    return None
 
 
 def uses_tensor_cores(problem: Problem) -> bool:

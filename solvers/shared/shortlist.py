@@ -18,7 +18,7 @@ def shortlist(
     estimates: Mapping[Candidate, float], family: Callable[[Candidate], Hashable]
 ) -> tuple[Candidate, ...]:
     """Best first. An estimate errs alike for a whole family, so no one family may fill the list."""
-    slowest = _SLOWEST_KEPT * min(estimates.values())
+    slowest = _SLOWEST_KEPT * min(estimates.values(), default=0)
     members: Counter[Hashable] = Counter()
     handicapped = {}
     for candidate in sorted(estimates, key=estimates.__getitem__):

@@ -1,9 +1,10 @@
 """Pairs a plan with the device code."""
 
-from convtune.launches import Kernel, Launch, Pointer, Workspace
-from convtune.problem import ROLES, DType, Problem
+from convtune.launches import Kernel, Launch, Pointer
+from convtune.problem import ROLES, Problem
 from convtune.solvers.hopper.launches import copy_launch
 from convtune.solvers.hopper.packing import PackedAxis, Packing
+from convtune.solvers.shared.split_k import PARTIALS, partials_workspace
 from convtune.solvers.stem.forward import stem_forward
 from convtune.solvers.stem.plan import WARPS, Plan
 from convtune.solvers.stem.weights import stem_weights
@@ -25,7 +26,7 @@ def build_kernel(problem: Problem, plan: Plan, registers: int) -> Kernel:
         return Kernel([launch()])
     w = problem.w
     as_stored = Packing(w, tuple(PackedAxis(letter, w.size(letter)) for letter in w.layout))
-    partials = Pointer("partials", DType.FP32)
+    workspace = partials_workspace(problem, plan.shares)
+    partials = Pointer(PARTIALS, workspace.dtype)
     add_up = copy_launch(as_stored, buffers["w"], partials, plan.shares, packs=False)
-    workspace = Workspace(partials.dtype, plan.shares * w.numel)
-    return Kernel([launch(w=partials), add_up], {partials.buffer: workspace})
+    return Kernel([launch(w=partials), add_up], {PARTIALS: workspace})

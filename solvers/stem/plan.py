@@ -9,6 +9,7 @@ step's *tile*. A row of y depends on the tiles of a few consecutive steps, one f
 from dataclasses import dataclass
 from math import gcd
 
+from convtune.problem import Axis
 from convtune.solvers.hopper.plan import OPERAND_BYTES, Constants
 from convtune.solvers.shared.arithmetic import ceil_div, next_power_of_2, round_up
 
@@ -85,23 +86,12 @@ class Lanes:
 
 
 @dataclass(frozen=True)
-class Extent:
-    """One spatial axis."""
-
-    size: int
-    filter: int
-    stride: int
-    pad: int
-    out: int
-
-
-@dataclass(frozen=True)
 class Plan(Constants):
     is_weights: bool
     batch: int
     filters: int
-    height: Extent
-    width: Extent
+    height: Axis
+    width: Axis
     x: Strides
     w: Strides
     y: Strides
@@ -117,7 +107,7 @@ class Plan(Constants):
 
     @property
     def chunks(self) -> tuple[Chunk, ...]:
-        chunks, lane, end = [], 0, round_up(self.lanes.count, min(CHUNK_WIDTHS))
+        chunks, lane, end = [], 0, self.tile_lanes
         while lane < end:
             chunks.append(Chunk(lane, next(each for each in CHUNK_WIDTHS if each <= end - lane)))
             lane += chunks[-1].width
@@ -136,7 +126,7 @@ class Plan(Constants):
 
     @property
     def tile_lanes(self) -> int:
-        return sum(chunk.width for chunk in self.chunks)
+        return round_up(self.lanes.count, min(CHUNK_WIDTHS))
 
     @property
     def multiplied_lanes(self) -> int:

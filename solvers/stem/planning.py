@@ -5,12 +5,12 @@ from math import gcd
 
 from convtune.problem import Direction, Problem, Tensor
 from convtune.solvers.shared.arithmetic import round_up
+from convtune.solvers.shared.card import REGISTER_FILE
 from convtune.solvers.stem.plan import (
     CHUNK_WIDTHS,
     LANES_OF_A_LOAD,
     WARPS,
     WEIGHTS_BLOCK_N,
-    Extent,
     Lanes,
     Plan,
     Strides,
@@ -18,7 +18,6 @@ from convtune.solvers.stem.plan import (
 from convtune.target import Target
 
 FORWARD_STAGES = 2
-_REGISTER_FILE = 65536
 _MOST_REGISTERS = 248
 _RESERVED_BYTES = 1024
 """The shared memory that the card keeps back for each program."""
@@ -40,7 +39,7 @@ class Knobs:
     @property
     def registers(self) -> int:
         """What a thread may have. They are granted in eights."""
-        return min(_REGISTER_FILE // (32 * WARPS * self.occupancy) // 8 * 8, _MOST_REGISTERS)
+        return min(REGISTER_FILE // (32 * WARPS * self.occupancy) // 8 * 8, _MOST_REGISTERS)
 
 
 def why_cannot_build(problem: Problem, knobs: Knobs, target: Target) -> str | None:
@@ -62,10 +61,7 @@ def why_cannot_build(problem: Problem, knobs: Knobs, target: Target) -> str | No
 def make_plan(problem: Problem, knobs: Knobs, target: Target) -> Plan:
     lanes = lay_out_lanes(problem)
     assert lanes, "the solver declines such a problem"
-    height, width = (
-        Extent(axis.size, axis.filter, axis.stride, axis.pad_before, axis.out)
-        for axis in problem.axes
-    )
+    height, width = problem.axes
     return Plan(
         is_weights=problem.direction is Direction.WRW,
         batch=problem.batch,

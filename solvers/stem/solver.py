@@ -8,10 +8,11 @@ from typing import Any
 
 from convtune.case import Config, Value
 from convtune.launches import Kernel
-from convtune.problem import Direction, DType, Problem
+from convtune.problem import Direction, Problem
 from convtune.solvers import hopper
 from convtune.solvers.base import Solver
 from convtune.solvers.shared import package_files
+from convtune.solvers.shared.card import why_no_hopper_products
 from convtune.solvers.stem import ranking
 from convtune.solvers.stem.planning import Knobs, lay_out_lanes, make_plan, why_cannot_build
 from convtune.target import Target
@@ -39,10 +40,8 @@ class StemSolver(Solver):
     )
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
-        if target.arch != "sm_90":
-            return f"it needs a Hopper GPU (sm_90), not {target.arch}"
-        if problem.x_type not in (DType.FP16, DType.BF16):
-            return "it takes fp16 and bf16 only"
+        if reason := why_no_hopper_products(problem, target):
+            return reason
         if problem.in_channels > _MOST_CHANNELS or problem.groups > 1:
             return f"it takes one group of at most {_MOST_CHANNELS} input channels"
         if problem.direction is Direction.BWD:
@@ -51,9 +50,7 @@ class StemSolver(Solver):
             return reason
         if not lay_out_lanes(problem):
             return "it needs x's rows to be dense, with the channels either first or last"
-        if not ranking.short_list(problem, target):
-            return why_cannot_build(problem, ranking.lightest(problem), target)
-        return None
+        return why_cannot_build(problem, ranking.lightest(problem), target)
 
     def priority(self, problem: Problem, target: Target) -> int:
         """Loads run ahead only down a strip, so a flat image leaves it waiting for memory."""

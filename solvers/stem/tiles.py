@@ -111,7 +111,7 @@ def _open_chunk(strip: gl.tensor, plan: gl.constexpr, chunk: gl.constexpr) -> Re
     row, plane, group, in_group = _split_lanes(plan, chunk, layout)
     column = strip * COLUMNS + down(COLUMNS, layout)
     advance: gl.constexpr = plan.width.stride * lanes.pixel_elements
-    overhang: gl.constexpr = plan.width.pad * lanes.pixel_elements + lanes.lead
+    overhang: gl.constexpr = plan.width.pad_before * lanes.pixel_elements + lanes.lead
     run_start = column % plan.width.out * advance - overhang
     group_offsets = row * plan.x.row + group
     if lanes.planes > 1:
@@ -130,7 +130,9 @@ def _open_scout(strip: gl.tensor, plan: gl.constexpr) -> Reader:
     lanes: gl.constexpr = plan.lanes
     spread = down(SCOUTED_COLUMNS, scout_layout()) * (COLUMNS - 1) // (SCOUTED_COLUMNS - 1)
     column = gl.minimum(strip * COLUMNS + spread, plan.columns - 1)
-    pixel = column % plan.width.out * plan.width.stride - plan.width.pad + plan.width.filter // 2
+    pixel = (
+        column % plan.width.out * plan.width.stride - plan.width.pad_before + plan.width.filter // 2
+    )
     pixel = gl.minimum(gl.maximum(pixel, 0), plan.width.size - 1)
     run = across(lanes.run_block, scout_layout())
     row, plane = run // lanes.planes, run % lanes.planes
@@ -140,7 +142,7 @@ def _open_scout(strip: gl.tensor, plan: gl.constexpr) -> Reader:
 
 @gluon.jit
 def _at_step(x: gl.tensor, reader: Reader, step: gl.tensor, plan: gl.constexpr) -> Any:
-    top = step * plan.height.stride - plan.height.pad
+    top = step * plan.height.stride - plan.height.pad_before
     exists = reader.exists & (top + reader.rows >= 0) & (top + reader.rows < plan.height.size)
     return x + top * plan.x.row + reader.offsets + reader.group_offsets, exists
 
