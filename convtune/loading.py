@@ -105,8 +105,7 @@ def load(problem: str | Problem, **options: Unpack[Options]) -> Convolution:
         candidate = chooser.choose(case, driver.target)
     finally:
         database.file.close()
-    if reason := chooser.why_invalid(candidate, driver.target):
-        raise UnavailableError(f"the config is invalid: {reason}")
+    chooser.require_valid(candidate, driver.target)
     return Convolution(candidate, chooser.registry.named(candidate.solver.name), driver, settings)
 
 

@@ -38,6 +38,18 @@ _logger.addHandler(_StderrHandler())
 _logger.setLevel(logging.WARNING)
 
 
+def toolchain_fields(target: Target) -> dict[str, str]:
+    """What a log says that it ran on."""
+    return {
+        "convtune": __version__,
+        "python": platform.python_version(),
+        **dict(word.split("=", 1) for word in target.toolchain.split()),
+        "device": target.label,
+        "kind": target.kind.value,
+        "arch": target.arch,
+    }
+
+
 class ConfigLog:
     def __init__(self, settings: Settings) -> None:
         self.is_on_stderr = settings.log_configs and settings.log_level >= WARNING_LEVEL
@@ -50,16 +62,7 @@ class ConfigLog:
             self._file.close()
 
     def toolchain(self, target: Target) -> None:
-        fields = {
-            "convtune": __version__,
-            "python": platform.python_version(),
-            **dict(word.split("=", 1) for word in target.toolchain.split()),
-            "device": target.label,
-            "kind": target.kind,
-            "arch": target.arch,
-            "timeout": self._timeout,
-        }
-        self._write("Toolchain", target, fields, {})
+        self._write("Toolchain", target, {**toolchain_fields(target), "timeout": self._timeout}, {})
 
     def starting(self, conv_config: str, target: Target) -> None:
         """Comes before each round of launches, so that a log that breaks off names the culprit."""

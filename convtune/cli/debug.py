@@ -13,7 +13,6 @@ from convtune.cli.flags import KERNEL, PROBLEMS, with_flags
 from convtune.drivers.cpu_info import usable_memory
 from convtune.drivers.interpreter import interpreter_target
 from convtune.errors import CompileError, InputError, UnavailableError
-from convtune.formats import write_config
 from convtune.inputs import only_case
 from convtune.launches import Kernel
 from convtune.settings import Settings
@@ -122,9 +121,8 @@ def _target_without_gpu(session: Session, case: Case) -> Target:
 
 def _valid_candidate(session: Session, case: Case, target: Target) -> Candidate:
     candidate = session.chooser.choose(case, target)
-    if reason := session.chooser.why_invalid(candidate, target):
-        raise UnavailableError(f"the config is invalid: {reason}")
-    _say(f"{case.problem}, {candidate.solver.name} {write_config(candidate.config)}")
+    session.chooser.require_valid(candidate, target)
+    _say(candidate.label)
     return candidate
 
 

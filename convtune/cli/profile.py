@@ -14,7 +14,6 @@ from convtune.debugging.profiling import Profile, profile_offline, profile_on_de
 from convtune.debugging.resources import Resources
 from convtune.debugging.roofline import Roofline
 from convtune.errors import InputError, UnavailableError, suggestion
-from convtune.formats import write_config
 from convtune.result import JSON_FORMAT
 from convtune.settings import Enforce, Settings
 from convtune.target import OFFLINE_TARGETS, DeviceKind
@@ -67,7 +66,7 @@ def _profile(session: Session, case: Case, arch: str | None) -> Profile:
 
 def _report(profile: Profile) -> Iterator[str]:
     candidate, target = profile.candidate, profile.target
-    yield f"{candidate.problem}, {candidate.solver.name} {write_config(candidate.config)}"
+    yield candidate.label
     yield _row("device", f"{target.label} ({target.arch})")
     for launch in profile.launches:
         yield from _launch_rows(launch, target.kind)

@@ -10,11 +10,11 @@ from convtune.cli.output import result_output
 from convtune.debugging import replaying
 from convtune.debugging.replaying import Replayed
 from convtune.debugging.suspects import find_suspects
-from convtune.formats import write_config
 from convtune.formats.lines import source_name
 from convtune.messages import Notes
 from convtune.result import Result
 from convtune.results.causes import find_causes
+from convtune.results.wording import config_name, verdict
 from convtune.settings import Settings
 from convtune.trial import Status
 
@@ -55,7 +55,7 @@ def replay(
 def _report(replayed: Sequence[Replayed]) -> Iterator[str]:
     for each in replayed:
         trial = next(iter(each.result.trials), None)
-        kernel = f", {trial.solver} {write_config(trial.perf_config)}" if trial else ""
+        kernel = f", {config_name(trial)}" if trial else ""
         yield f"line {each.suspect.line}, {each.suspect.verdict}: {each.result.problem}{kernel}"
         yield f"  {_finding(each)}"
     yield from dict.fromkeys(_comparison(each) for each in replayed if each.trial)
@@ -71,7 +71,7 @@ def _finding(replayed: Replayed) -> str:
     if not replayed.fails:
         verb = "passes again" if suspect.status == Status.PASS else "does not recur"
         return f"{verb}: right in all {trial.launches:,} launches"
-    cause = "/".join(filter(None, [trial.status, trial.fault]))
+    cause = verdict(trial)
     if suspect.status == Status.PASS:
         return f"fails here with {cause}: {trial.detail}"
     return f"recurs{'' if cause == suspect.verdict else f' as {cause}'}: {trial.detail}"

@@ -31,8 +31,7 @@ def emit_stage(session: Session, case: Case, stage: str, launch: str, arch: str 
     case = chooser.with_flags(case)
     target = _present_target(session, case) if arch is None else _offline_target(arch)
     candidate = chooser.choose(case, target)
-    if reason := chooser.why_invalid(candidate, target):
-        raise UnavailableError(f"the config is invalid: {reason}")
+    chooser.require_valid(candidate, target)
     with (
         _folder(candidate, target, settings) as folder,
         closing(CompilePool(target, settings, jobs=1)) as pool,

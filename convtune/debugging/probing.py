@@ -42,8 +42,7 @@ class Prober:
     def find_fault(self) -> Outcome:
         """Tries the original, with more patience than `run` has. It comes first."""
         original = self.original
-        if reason := self._context.chooser.why_invalid(original, self.target):
-            raise UnavailableError(f"the config is invalid: {reason}")
+        self._context.chooser.require_valid(original, self.target)
         require_room(original.problem, self.target)
         outcome = self._round(original, Phase.SCREEN)
         for _ in range(_SOAKS_TO_FIND):
@@ -117,19 +116,8 @@ class Prober:
         return self._is_same_fault(self._round(candidate, Phase.CONFIRM))
 
     def trial(self, candidate: Candidate, outcome: Outcome) -> Trial:
-        return Trial(
-            candidate.problem,
-            candidate.conv_config,
-            self.solver.name,
-            candidate.config,
-            outcome.status,
-            outcome.fault,
-            outcome.detail,
-            repro=repro_command(candidate, self.solver, self.target.kind, self._context.settings),
-            seed=candidate.seed,
-            launches=outcome.launches,
-            error_map=outcome.error_map,
-        )
+        repro = repro_command(candidate, self.solver, self.target.kind, self._context.settings)
+        return candidate.trial(outcome, repro)
 
     def _is_same_fault(self, outcome: Outcome) -> bool:
         return _signature(outcome) == _signature(self.outcomes[self.original])

@@ -52,8 +52,7 @@ class Profile:
 def profile_offline(session: Session, case: Case, target: Target) -> Profile:
     """What the compiler alone can tell."""
     candidate = session.chooser.choose(case, target)
-    if reason := session.chooser.why_invalid(candidate, target):
-        raise UnavailableError(f"the config is invalid: {reason}")
+    session.chooser.require_valid(candidate, target)
     if candidate.solver.is_opaque:
         raise UnavailableError(
             f"{candidate.solver.name} is a Python function, which only a launch can profile"

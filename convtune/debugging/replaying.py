@@ -1,6 +1,5 @@
 """Runs a log's suspects again, as the log ran them, and compares then with now."""
 
-import platform
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from convtune.debugging.log_events import Event
 from convtune.debugging.suspects import Suspect
 from convtune.errors import InputError
 from convtune.formats.lines import clean
+from convtune.log import toolchain_fields
 from convtune.result import ProblemResult, Result
 from convtune.settings import Enforce, Settings
 from convtune.solvers.base import Solver
@@ -19,7 +19,6 @@ from convtune.target import DeviceKind, Target
 from convtune.trial import Trial
 from convtune.tuning.context import Observer
 from convtune.tuning.session import Session
-from convtune.version import __version__
 
 # All that a log may decide. It never names code or files to load.
 _TAKEN_FROM_LOG = ("device", "timeout", "compile_timeout", "threads")
@@ -186,14 +185,7 @@ def _amended(settings: Settings, given: Collection[str], logged: Mapping[str, An
 
 
 def _differences(logged: Mapping[str, str], target: Target) -> list[Difference]:
-    here = {
-        "convtune": __version__,
-        "python": platform.python_version(),
-        **dict(word.split("=", 1) for word in target.toolchain.split()),
-        "device": target.label,
-        "kind": target.kind.value,
-        "arch": target.arch,
-    }
+    here = toolchain_fields(target)
     return [
         Difference(name, clean(value), here.get(name, "not used"))
         for name, value in logged.items()

@@ -17,7 +17,6 @@ from convtune.case import Config, Value
 from convtune.debugging import simpler
 from convtune.debugging.probing import Prober
 from convtune.errors import InputError
-from convtune.formats import write_config
 from convtune.problem import Problem
 from convtune.solvers.base import blaming
 from convtune.trial import Status, Trial
@@ -79,7 +78,7 @@ class Shrinker:
 
     def run(self) -> None:
         """The time budget starts once the original has failed."""
-        self._say(f"trying {_label(self._best)}")
+        self._say(f"trying {self._best.label}")
         outcome = self._prober.find_fault()
         if not outcome.status.is_failure:
             self._is_complete = True
@@ -175,7 +174,7 @@ class Shrinker:
         if found := self._prober.first(candidates, self._is_acceptable):
             self._history.append(found)
             count = simpler.multiplications(found.problem)
-            self._say(f"still fails: {_label(found)} (multiplications: {count:,})")
+            self._say(f"still fails: {found.label} (multiplications: {count:,})")
 
     def _is_acceptable(self, candidate: Candidate) -> bool:
         if time.monotonic() > self._reduce_until:
@@ -236,7 +235,3 @@ def _values_to_try(values: Sequence[Value], current: Value) -> list[Value]:
     distances = [sign << bits for bits in range(len(values).bit_length()) for sign in (-1, 1)]
     positions = [0, len(values) - 1, *(here + distance for distance in distances)]
     return [values[at] for at in positions if 0 <= at < len(values)][:_MOST_VALUES]
-
-
-def _label(candidate: Candidate) -> str:
-    return f"{candidate.problem}, {candidate.solver.name} {write_config(candidate.config)}"

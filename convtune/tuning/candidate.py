@@ -8,7 +8,7 @@ from convtune.formats import write_case, write_config
 from convtune.problem import Problem
 from convtune.solvers.handle import SolverHandle
 from convtune.target import Target
-from convtune.trial import Fault, Status
+from convtune.trial import Fault, Status, Trial
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,26 @@ class Candidate:
     def key(self) -> tuple[str, str]:
         """What tells it from the other configs of its problem, whatever the seed."""
         return self.solver.name, write_config(self.config)
+
+    @property
+    def label(self) -> str:
+        return f"{self.problem}, {self.solver.name} {write_config(self.config)}"
+
+    def trial(self, outcome: "Outcome", repro: str) -> Trial:
+        """The record of a round, without its timings."""
+        return Trial(
+            self.problem,
+            self.conv_config,
+            self.solver.name,
+            self.config,
+            outcome.status,
+            outcome.fault,
+            outcome.detail,
+            repro=repro,
+            seed=self.seed,
+            launches=outcome.launches,
+            error_map=outcome.error_map,
+        )
 
 
 class Phase(StrEnum):

@@ -139,6 +139,10 @@ class Chooser:
         solver = self.registry.named(candidate.solver.name)
         return why_rejected(solver, candidate.problem, candidate.config, target)
 
+    def require_valid(self, candidate: Candidate, target: Target) -> None:
+        if reason := self.why_invalid(candidate, target):
+            raise UnavailableError(f"the config is invalid: {reason}")
+
     def winner(self, problem: Problem, solvers: Sequence[Solver], target: Target) -> Winner | None:
         return next(iter(self.fresh_winners(problem, solvers, target)), None)
 

@@ -142,21 +142,8 @@ class Referee:
 
     def _trial(self, candidate: Candidate, outcome: Outcome) -> Trial:
         time_us, noise_us = summarize(outcome.timings)
-        return Trial(
-            candidate.problem,
-            candidate.conv_config,
-            candidate.solver.name,
-            candidate.config,
-            outcome.status,
-            outcome.fault,
-            outcome.detail,
-            time_us,
-            self._repro(candidate),
-            candidate.seed,
-            noise_us,
-            outcome.launches,
-            outcome.error_map,
-        )
+        trial = candidate.trial(outcome, self._repro(candidate))
+        return replace(trial, time_us=time_us, noise_us=noise_us)
 
     def _repro(self, candidate: Candidate) -> str:
         solver = self._context.chooser.registry.named(candidate.solver.name)
