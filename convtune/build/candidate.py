@@ -73,6 +73,8 @@ class Phase(StrEnum):
     """Every check, and the soak."""
     STORED = "stored"
     """Every check, for a winner of an earlier run. It has had its soak."""
+    UNCHANGED = "unchanged"
+    """The cheap checks, for such a winner that can do nothing but what it did then."""
     FULL = "full"
     """Every check, the soak and a timing."""
     CONFIRM = "confirm"

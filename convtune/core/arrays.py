@@ -14,6 +14,8 @@ from convtune.core.tensors import is_dense
 
 Array = Any
 """A NumPy array or a torch tensor."""
+Pair = tuple[Array, Array | int]
+"""Integers, and what they should equal."""
 
 ALIGNMENT = 256
 HOST_BLOCK = 2**20
@@ -31,6 +33,7 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(dtype.info.array_name)
 
 
+@functools.cache
 def torch_dtype(dtype: DType) -> Any:
     import torch
 
@@ -151,25 +154,23 @@ class Arrays(ABC):
 
     def words(self, flat: Array) -> Array:
         """The same bytes as the widest integers that fit, which are quickest to fill or compare."""
-        widest = next(t for t in (DType.I64, DType.I32, DType.I8) if flat.nbytes % t.itemsize == 0)
-        return flat.view(self.dtype(widest))
+        xp, nbytes = self.xp, flat.nbytes
+        return flat.view(xp.int8 if nbytes % 4 else xp.int32 if nbytes % 8 else xp.int64)
 
-    def any_bit_differs(self, first: Array, second: Array) -> Array:
-        """A boolean that stays on the device, as do those of the next two methods."""
-        return (self.words(first) != self.words(second)).any()
+    def any_pair_differs(self, pairs: Sequence[Pair]) -> bool:
+        return any((first != second).any() for first, second in pairs)
 
-    def any_value_differs(self, first: Array, second: Array) -> Array:
+    def any_bit_differs(self, first: Array, second: Array) -> bool:
+        return self.any_pair_differs([(self.words(first), self.words(second))])
+
+    def any_value_differs(self, first: Array, second: Array) -> bool:
         """-0.0 equals 0.0, and NaN in `first` equals nothing that is not NaN."""
-        return (self.widened(first) != self.widened(second)).any()
+        return bool((self.widened(first) != self.widened(second)).any())
 
     def outside(self, values: Array, low: Array, high: Array) -> Array:
         """Which values are NaN or lie outside their bounds."""
         with np.errstate(invalid="ignore"):
             return ~((values >= low) & (values <= high))
-
-    def read(self, flags: Sequence[Array]) -> list[bool]:
-        """Fetches booleans from the device, with one wait for all of them."""
-        return list(self.xp.stack(list(flags)).tolist())
 
 
 class _NumPyArrays(Arrays):
@@ -213,10 +214,10 @@ class _NumPyArrays(Arrays):
     def erf(self, values: Array) -> Array:
         return np.interp(values, *_erf_table())
 
-    def any_value_differs(self, first: Array, second: Array) -> Array:
+    def any_value_differs(self, first: Array, second: Array) -> bool:
         # NumPy compares 16-bit floats one at a time, so let the bits answer when they can.
         with np.errstate(invalid="ignore"):
-            return self.any_bit_differs(first, second) and (first != second).any()
+            return self.any_bit_differs(first, second) and bool((first != second).any())
 
 
 @functools.cache
@@ -284,6 +285,18 @@ class _TorchArrays(Arrays):
 
     def erf(self, values: Array) -> Array:
         return values.erf()
+
+    def any_pair_differs(self, pairs: Sequence[Pair]) -> bool:
+        # One reduction and one wait for all, since each costs more than most comparisons.
+        counts = [first.numel() for first, _ in pairs]
+        flags = self.xp.empty(sum(counts), dtype=self.xp.bool, device=self._device)
+        for (first, second), part in zip(pairs, flags.split_with_sizes(counts), strict=True):
+            self.xp.ne(first, second, out=part if first.dim() == 1 else part.view_as(first))
+        return bool(flags.any())
+
+    def empty(self, count: int, dtype: DType) -> Array:
+        is_aligned = self._device.type == "cuda"
+        return self.allocate(count, dtype) if is_aligned else super().empty(count, dtype)
 
     def assign(self, target: Array, source: Array) -> None:
         target.detach().copy_(source.detach())

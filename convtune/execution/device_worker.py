@@ -20,7 +20,7 @@ from convtune.core.trial import Fault, Status
 from convtune.drivers.base import Buffers, Call, TooBigError
 from convtune.drivers.devices import Device, open_driver, require_torch
 from convtune.execution.compile_pool import BuildOnDevice
-from convtune.execution.limits import launch_timeout
+from convtune.execution.limits import launch_timeout, spare_bytes
 from convtune.execution.worker_main import deadline, leave_note, set_deadline
 from convtune.validation.check import Check
 from convtune.validation.validator import KernelUnderTest, Validator, Verdict
@@ -92,10 +92,16 @@ class DeviceWorker:
         self._validator, self._loaded, self._baseline = None, {}, []
         gc.collect()
         self.driver.release_memory()
-        arrays = (self.arrays, self._reference_arrays)
         try:
             self._validator = Validator(
-                problem, seed, *arrays, self.driver.synchronize, self._arm_watchdog, self._announce
+                problem,
+                seed,
+                self.arrays,
+                self._reference_arrays,
+                self.driver.synchronize,
+                self._arm_watchdog,
+                self._announce,
+                spare_bytes(problem, self.driver.target),
             )
         except (MemoryError, RuntimeError) as error:
             raise UnavailableError(f"cannot make its data: {describe_exception(error)}") from None
@@ -197,7 +203,7 @@ class DeviceWorker:
         if phase is Phase.TIME:
             return Verdict()
         validator, kind = self.validator, self.driver.target.kind
-        if phase is Phase.SCREEN:
+        if phase in (Phase.SCREEN, Phase.UNCHANGED):
             is_slow = validator.problem.useful_flops > _QUICK_FLOPS[kind]
             return validator.screen(under_test, basic_only=is_slow)
         if phase is Phase.CHECK:

@@ -16,14 +16,23 @@ def launch_timeout(problem: Problem, target: Target, settings: Settings) -> floa
     return settings.timeout or min(_MIN_TIMEOUT + round(work / _SLOWEST[target.kind]), 1e6)
 
 
+def spare_bytes(problem: Problem, target: Target) -> int:
+    """What validation may take to save time. It leaves most of the device to others."""
+    return max(0, min(target.memory // 16, target.memory // 4 - _needed(problem, target)))
+
+
 def require_room(problem: Problem, target: Target) -> None:
-    needed = memory_needed(problem, on_host=target.kind is not DeviceKind.GPU)
+    needed = _needed(problem, target)
     if target.memory and needed > target.memory:
         tensors = ", ".join(f"{r} {_size(problem.tensor(r).nbytes)}" for r in ("x", "w", "y"))
         raise UnavailableError(
             f"too big for the device's memory: its tensors ({tensors}) and their validation need"
             f" {_size(needed)}, and {target.name} has {_size(target.memory)}"
         )
+
+
+def _needed(problem: Problem, target: Target) -> int:
+    return memory_needed(problem, on_host=target.kind is not DeviceKind.GPU)
 
 
 def _size(nbytes: int) -> str:

@@ -218,13 +218,23 @@ class Search:
             if self._settings.baseline:
                 trial = self._runner.retime({candidate: trial}, with_baseline=True)[candidate]
             if trial.status is Status.PASS:
-                phase = Phase.STORED if trial.checks >= CHECKS_VERSION else Phase.SOAK
+                phase = self._phase_of_stored(candidate, trial)
                 trial = self._runner.run_round(candidate, phase, trial)
             if trial.status is Status.PASS:
                 if not self._history.is_current(winner.stored, candidate.solver):
                     self._save_winner(candidate, trial, beaten=[])
                 return trial
         return None
+
+    def _phase_of_stored(self, candidate: Candidate, trial: Trial) -> Phase:
+        """A built-in solver's GPU binary reads no variable or file, and has met this data."""
+        if trial.checks < CHECKS_VERSION:
+            return Phase.SOAK
+        registry = self._resolver.registry
+        is_built_in = registry.is_built_in(registry.named(trial.solver))
+        is_sealed = is_built_in and self._target.kind is DeviceKind.GPU
+        is_repeat = trial.seed == candidate.seed and not self._settings.soak
+        return Phase.UNCHANGED if is_sealed and is_repeat else Phase.STORED
 
     def _choose_winner(self, changed: list[Candidate]) -> Trial | None:
         """The `changed` winners go, whatever times they once had. Under --retune all do."""

@@ -18,6 +18,9 @@ from convtune.validation.validator import CHECKS_VERSION
 
 _CONFIRMED_PER_FAULT = 3
 _TIMING_ROUNDS = 3
+_WITHOUT_ALL_CHECKS = (Phase.SCREEN, Phase.TIME, Phase.UNCHANGED)
+_REPEATS = (Phase.TIME, Phase.STORED, Phase.UNCHANGED)
+"""A pass in these adds nothing to the verdict."""
 
 Save = Callable[[Candidate, Trial], Trial]
 """Stores a trial, and returns it as it now stands."""
@@ -80,11 +83,11 @@ class TrialRunner:
         outcome = replace(self._capturer.after_launch(candidate, launched), program=program)
         trial = self._trial(candidate, outcome)
         is_news = True
-        if trial.status is Status.PASS and phase not in (Phase.SCREEN, Phase.TIME):
+        if trial.status is Status.PASS and phase not in _WITHOUT_ALL_CHECKS:
             trial = replace(trial, checks=CHECKS_VERSION)
         if earlier and trial.status is Status.PASS:
             time_us, noise_us = trial.time_us or earlier.time_us, trial.noise_us or earlier.noise_us
-            if phase in (Phase.TIME, Phase.STORED) and program == earlier.program:
+            if phase in _REPEATS and program == earlier.program:
                 trial, is_news = self.restate(candidate, earlier), False
             trial = replace(trial, time_us=time_us, noise_us=noise_us)
         if is_news:

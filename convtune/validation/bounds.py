@@ -1,9 +1,7 @@
 """How far from the reference a correct kernel's result can lie."""
 
 from collections.abc import Callable, Mapping
-from functools import reduce
 from math import nan, sqrt
-from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -59,12 +57,16 @@ class Bounds(NamedTuple):
             is_right_nan = arrays.xp.isnan(values) & arrays.xp.isnan(expected)
         return arrays.outside(values, low, high) & ~is_right_nan
 
-    def any_wrong(self, got: Array, arrays: Arrays) -> Array:
-        """A boolean that stays on the device."""
+    def any_wrong(self, got: Array, arrays: Arrays) -> bool:
         if self.is_exact:
             return arrays.any_value_differs(got, self.expected)
-        blocks = flat_blocks(len(got), arrays)
-        return reduce(or_, (self.wrong(got, block, arrays).any() for block in blocks))
+
+        def is_any_outside(block: slice) -> bool:
+            parts = (arrays.widened(flat[block]) for flat in (got, self.low, self.high))
+            return bool(arrays.outside(*parts).any())
+
+        suspects = filter(is_any_outside, flat_blocks(len(got), arrays))
+        return any(self.wrong(got, block, arrays).any() for block in suspects)
 
 
 def expected_bounds(

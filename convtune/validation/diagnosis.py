@@ -185,7 +185,7 @@ class _Inquiry:
         self.launcher.launch(self.failure.data_set)
         if self.found.poisoned:
             return not is_poison(self.launcher.result, self.found.tensor.dtype, self.arrays).any()
-        return bool(self.arrays.any_bit_differs(self.launcher.result, self.wrong_result))
+        return self.arrays.any_bit_differs(self.launcher.result, self.wrong_result)
 
     @np.errstate(invalid="ignore")
     def _was_added_to(self) -> bool:

@@ -86,7 +86,7 @@ class FailureCounter:
             )
         elif not self.results_differ:
             first = self.failure.buffers[launcher.problem.result_role]
-            self.results_differ = bool(arrays.any_bit_differs(launcher.result, first))
+            self.results_differ = arrays.any_bit_differs(launcher.result, first)
 
 
 def _describe_damage(launcher: GuardedLaunch, findings: Findings, data_set: DataSet) -> Damage:

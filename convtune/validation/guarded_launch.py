@@ -1,11 +1,11 @@
 """One kernel bound to guarded buffers: loads data, launches, and checks what a launch left."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from convtune.core.arrays import Array, Arrays
+from convtune.core.arrays import Array, Arrays, Pair
 from convtune.core.launches import Workspace
 from convtune.core.problem import Problem
 from convtune.core.trial import Relaxation
@@ -43,10 +43,10 @@ class Findings:
 
     is_result_wrong: bool
     """Or the statistics of it."""
-    overrun: list[str]
+    overrun: Sequence[str] = ()
     """The buffers whose guards changed."""
-    modified: list[str]
-    revisited: list[str]
+    modified: Sequence[str] = ()
+    revisited: Sequence[str] = ()
     """The buffers that moved, and whose usual places were written to."""
 
     @property
@@ -178,21 +178,28 @@ class GuardedLaunch:
         self._call, self._loaded, self._needs_guards = None, {}, True
 
     def _check(self, data_set: DataSet) -> Findings:
-        arrays, roles, buffers = self.arrays, self._inputs, self.buffers
-        vacated = {name: self._usual[name] for name in data_set.check.moved}
-        flags = [data_set.bounds.any_wrong(self.result, arrays)]
-        if "stats" in self.problem.epilogue:
-            moments = data_set.moments or moments_of(
-                self.problem.result, self.result, data_set.check.max_chain, arrays
-            )
-            flags[0] = flags[0] | any_wrong_statistic(moments, buffers)
-        flags += [buffer.any_guard_changed() for buffer in self.guarded.values()]
-        flags += [arrays.any_bit_differs(buffers[r], data_set.operands[r]) for r in roles]
-        flags += [each.any_byte_is_not(poison_byte(each.dtype)) for each in vacated.values()]
-        answers = iter(arrays.read(flags))
-        return Findings(
-            is_result_wrong=next(answers),
-            overrun=[name for name in self.guarded if next(answers)],
-            modified=[role for role in roles if next(answers)],
-            revisited=[name for name in vacated if next(answers)],
+        differ, bounds, guarded = self.arrays.any_pair_differs, data_set.bounds, self.guarded
+        guards = {name: buffer.guards_against_set() for name, buffer in guarded.items()}
+        inputs = {role: guarded[role].against(data_set.operands[role]) for role in self._inputs}
+        vacated = {name: self._usual[name].against_poison() for name in data_set.check.moved}
+        intact = [*inputs.values(), *vacated.values(), *guards.values()]
+        # Most launches leave exactly the expected bits, which one look at everything shows.
+        result = guarded[self.problem.result_role]
+        is_perfect = bounds.is_exact and not differ([result.against(bounds.expected), *intact])
+        is_wrong = not is_perfect and bounds.any_wrong(self.result, self.arrays)
+        is_wrong = is_wrong or self._is_any_statistic_wrong(data_set)
+        if is_perfect or not differ(intact):
+            return Findings(is_wrong)
+
+        def changed(pairs: Mapping[str, Pair]) -> list[str]:
+            return [name for name, pair in pairs.items() if differ([pair])]
+
+        return Findings(is_wrong, changed(guards), changed(inputs), changed(vacated))
+
+    def _is_any_statistic_wrong(self, data_set: DataSet) -> bool:
+        if "stats" not in self.problem.epilogue:
+            return False
+        moments = data_set.moments or moments_of(
+            self.problem.result, self.result, data_set.check.max_chain, self.arrays
         )
+        return any_wrong_statistic(moments, self.buffers)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convtune.core.arrays import ALIGNMENT, Array, Arrays
+from convtune.core.arrays import ALIGNMENT, Array, Arrays, Pair
 from convtune.core.dtypes import DType
 from convtune.core.problem import View
 
@@ -50,17 +50,18 @@ class GuardedBuffer:
     def fill(self, byte: int) -> None:
         self._words[...] = _repeated(byte, self._words.itemsize)
 
-    def any_byte_is_not(self, byte: int) -> Array:
-        """A boolean that stays on the device."""
-        return (self._words != _repeated(byte, self._words.itemsize)).any()
+    def against(self, flat: Array) -> Pair:
+        return self._words, self._arrays.words(flat)
+
+    def against_poison(self) -> Pair:
+        return self._words, _repeated(poison_byte(self.dtype), self._words.itemsize)
 
     def set_guards(self, byte: int) -> None:
         self._guard_value = _repeated(byte, 1)
         self._guards[...] = self._guard_value
 
-    def any_guard_changed(self) -> Array:
-        """A boolean that stays on the device."""
-        return (self._guards != self._guard_value).any()
+    def guards_against_set(self) -> Pair:
+        return self._guards, self._guard_value
 
     def describe_changed_guards(self, name: str) -> str:
         """Where the stray writes fell, in elements counted from the start of the buffer."""

@@ -11,6 +11,7 @@ from convtune.drivers.base import Buffers
 from convtune.validation.check import Check, DataSet
 from convtune.validation.checks.catalog import Catalog
 from convtune.validation.checks.ingredients import Ingredients
+from convtune.validation.checks.shelf import Shelf
 from convtune.validation.data_sets import DENSE, EXACT
 from convtune.validation.diagnosis import Verdict
 from convtune.validation.epilogue.exposure import Exposure
@@ -36,6 +37,7 @@ class Validator:
     The reference is computed on `reference_arrays` if they are given. `arm_watchdog(n)` comes right
     before n launches and `arm_watchdog(0)` after them, so that a timeout can cover them alone.
     `announce` gets each launch's check, and None once it has ended, so that a crash can be placed.
+    It may take `spare_bytes` beyond `memory_needed`, to save time.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Validator:
         synchronize: Callable[[], object] = lambda: None,
         arm_watchdog: Callable[[int], object] = lambda launches: None,
         announce: Callable[[Check | None], object] = lambda check: None,
+        spare_bytes: int = 0,
     ) -> None:
         if reason := problem.why_unsupported():
             raise UnavailableError(reason)
@@ -56,6 +59,7 @@ class Validator:
         self._reference_arrays = reference_arrays or arrays
         self._device = Device(arrays, synchronize, arm_watchdog, announce)
         self._source: Ingredients | None = None
+        self._spare_bytes, self._shelf = spare_bytes, Shelf(spare_bytes)
         self._exposures: dict[bool, Exposure] = {}
         self._tensors: dict[str, GuardedBuffer] = {}
         self._spares: dict[str, GuardedBuffer] = {}
@@ -124,7 +128,8 @@ class Validator:
         return self._exposures.get(exact)
 
     def _catalog(self, under_test: KernelUnderTest) -> Catalog:
-        return Catalog(self._ingredients(), under_test, self._exposure(under_test.exact))
+        exposure = self._exposure(under_test.exact)
+        return Catalog(self._ingredients(), under_test, exposure, self._shelf)
 
     def _guarded_tensors(self) -> dict[str, GuardedBuffer]:
         tensors = {role: self.problem.tensor(role) for role in self.problem.operands}
@@ -145,7 +150,7 @@ class Validator:
         if rounds.launcher.was_damaged:
             # A write that left its buffer may have gone past the guards too, into anything.
             self._source, self._tensors, self._spares, self._timing_sets = None, {}, {}, []
-            self._exposures = {}
+            self._exposures, self._shelf = {}, Shelf(self._spare_bytes)
         return verdict
 
 

@@ -3,7 +3,7 @@ import textwrap
 import pytest
 
 import convtune as api
-from tests.support.command import ROOT, convtune, paste
+from tests.support.command import LOG_ON, ROOT, convtune, paste
 
 pytestmark = pytest.mark.gpu
 
@@ -117,3 +117,12 @@ def test_emulated_fp32_is_as_close_as_fp32_and_passes_infinity_and_nan_on():
     w[0, 0, 1, 1] = -torch.inf
     results = [conv(x, w, y.clone()) for conv in (emulated, scalar)]
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-6, equal_nan=True)
+
+
+def test_a_built_in_winner_meets_every_check_again_only_on_other_data(tmp_path):
+    def phase_of_winner(*flags):
+        arguments = ["--conv-config", f"{LAYER} -F 1", "--max-trials", 1, *flags]
+        return convtune("tune", *arguments, env=LOG_ON).stderr.rpartition("phase=")[2].split()[0]
+
+    phases = [phase_of_winner(), phase_of_winner(), phase_of_winner("--seed", 1)]
+    assert phases == ["soak", "unchanged", "stored"]

@@ -1,4 +1,4 @@
-"""All the checks that one kernel must pass. Their data is made when it is needed, and not kept."""
+"""All the checks that one kernel must pass. Their data is made when it is needed."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -15,6 +15,7 @@ from convtune.validation.checks.history import leftover_checks, placement_checks
 from convtune.validation.checks.ingredients import Ingredients
 from convtune.validation.checks.magnitudes import overflow_checks, range_checks, sign_checks
 from convtune.validation.checks.non_finite import non_finite_checks
+from convtune.validation.checks.shelf import Shelf
 from convtune.validation.checks.statistics import statistics_checks
 from convtune.validation.checks.subnormals import subnormal_checks
 from convtune.validation.checks.terms import term_checks
@@ -29,7 +30,11 @@ _MIRRORED = (Fault.LEFTOVERS, Fault.MOVED, Fault.ALIGNMENT, Fault.LOST_TERM, Fau
 
 class Catalog:
     def __init__(
-        self, source: Ingredients, under_test: KernelUnderTest, exposure: Exposure | None = None
+        self,
+        source: Ingredients,
+        under_test: KernelUnderTest,
+        exposure: Exposure | None = None,
+        shelf: Shelf | None = None,
     ) -> None:
         """`exposure` is for a problem that `is_judged_by_sums`."""
         self._source, self._under_test, self.exposure = source, under_test, exposure
@@ -39,6 +44,7 @@ class Catalog:
         self._may_flush = Relaxation.SUBNORMALS in under_test.relaxed
         self._basic: dict[str, DataSet] = {}
         self._latest: DataSet | None = None
+        self._shelf = shelf or Shelf()
 
     @cached_property
     def checks(self) -> dict[str, Check]:
@@ -61,8 +67,17 @@ class Catalog:
             if earlier and earlier.earlier:
                 earlier = replace(earlier, earlier=None)
             self._latest = None  # Its memory is needed for the next one.
-            self._latest = self.made(self.checks[name], earlier)
+            self._latest = self._shelved_or_made(self.checks[name], earlier)
         return self._latest
+
+    def _shelved_or_made(self, check: Check, earlier: DataSet | None) -> DataSet:
+        label = check.name, self._under_test.exact, frozenset(self._under_test.relaxed)
+        if shelved := self._shelf.data_sets.get(label):
+            return replace(shelved, check=check, earlier=earlier)
+        made = self.made(check, earlier)
+        if check.is_screened:
+            self._shelf.offer(label, replace(made, earlier=None))
+        return made
 
     def _all_checks(self) -> Iterator[Check]:
         """The first to fail names the fault, so those lead whose faults could fail any other."""

@@ -1,5 +1,6 @@
 """Makes one tensor of another, a block at a time, and the same in every layout."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
@@ -65,6 +66,8 @@ def times(factor: float) -> Change:
 
 def shifted(values: Array, exponent: int) -> Array:
     """Times a power of two that fp32 itself may not hold."""
+    if abs(exponent) < DType.FP32.info.max_exponent:
+        return values * 2.0**exponent
     return values * 2.0 ** (exponent // 2) * 2.0 ** (exponent - exponent // 2)
 
 
@@ -110,6 +113,15 @@ def result_axis(problem: Problem, role: str) -> str:
 
 def used_element(problem: Problem, role: str, shares: Iterable[Any]) -> dict[str, Any]:
     """Elements that reach the result, so far along each axis: 0 is the first and 1 the last."""
+    used = _used_indices(problem, role)
+    return {
+        letter: used[letter][np.rint(share * (len(used[letter]) - 1)).astype(int)]
+        for letter, share in zip(LETTERS, shares, strict=True)
+    }
+
+
+@functools.lru_cache(maxsize=8)
+def _used_indices(problem: Problem, role: str) -> Coordinates:
     tensor = problem.tensor(role)
     used = {letter: np.arange(tensor.size(letter)) for letter in "GNC"}
     for letter, axis in zip("DHW", problem.axes_3d, strict=True):
@@ -119,7 +131,4 @@ def used_element(problem: Problem, role: str, shares: Iterable[Any]) -> dict[str
             pixels = outputs * axis.stride + tap * axis.dilation - axis.pad_before
             is_used[{"x": pixels, "w": np.full_like(outputs, tap), "y": outputs}[role]] = True
         used[letter] = np.flatnonzero(is_used) if is_used.any() else np.arange(1)
-    return {
-        letter: used[letter][np.rint(share * (len(used[letter]) - 1)).astype(int)]
-        for letter, share in zip(LETTERS, shares, strict=True)
-    }
+    return used

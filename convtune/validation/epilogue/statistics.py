@@ -40,7 +40,6 @@ def moments_of(tensor: Tensor, flat: Array, max_chain: int, arrays: Arrays) -> M
 
 
 @np.errstate(all="ignore")
-def any_wrong_statistic(moments: Moments, buffers: Mapping[str, Array]) -> Array:
-    """A boolean that stays on the device."""
+def any_wrong_statistic(moments: Moments, buffers: Mapping[str, Array]) -> bool:
     mean, variance = (moments.wrong(name, buffers[name]) for name in STATISTICS)
-    return (mean | variance).any()
+    return bool((mean | variance).any())
