@@ -3,6 +3,7 @@
 Comments, line numbers and file names do not count. A library counts by its name and version.
 """
 
+import ast
 import copyreg
 import ctypes
 import dis
@@ -119,7 +120,8 @@ class _Walk:
 def _object_parts(value: Any) -> Iterable[object]:
     kind = type(value)
     if kind.__module__.startswith("triton.") and hasattr(value, "fn"):
-        return kind, value.fn, [str(each) for each in getattr(value, "configs", ())]
+        configs = [str(each) for each in getattr(value, "configs", ())]
+        return kind, value.fn, _syntax(getattr(value, "src", "")), configs
     if isinstance(value, ctypes.CDLL):
         return [_file_content(value._name)]
     if isinstance(value, ctypes._CFuncPtr):  # type: ignore[attr-defined]
@@ -143,6 +145,16 @@ def _object_parts(value: Any) -> Iterable[object]:
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         return [tuple(part) if isinstance(part, Iterator) else part for part in reduced]
     return [kind]
+
+
+@functools.cache
+def _syntax(source: str) -> str:
+    """Triton compiles this, and not the bytecode, which lacks annotations."""
+    tree = ast.parse(source)
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return ast.dump(tree)
 
 
 def _code_parts(code: CodeType, docstring: str | None = None) -> tuple[object, ...]:

@@ -51,16 +51,17 @@ def identity(launch: Launch, target: Target) -> str | None:
     if toolchain.custom_ptxas():
         return None
     function = launch.source.function
+    module = function.fn.__module__
     return repr(
         (
             toolchain.installed_files("triton"),
             toolchain.variables("TRITON_", "PTXAS_", "LLVM_", "MLIR_", "AMDGCN_", "DISABLE_"),
             sorted(get_cache_invalidating_env_vars().items()),
             target.arch,
-            function.cache_key,
             _signature(launch),
-            # Triton's own key misses a constant that is read from another module.
-            fingerprint((function, dict(launch.constants)), function.fn.__module__),
+            fingerprint((function, dict(launch.constants)), module),
+            # It follows calls into other libraries, but changes with every comment.
+            None if module.startswith("convtune.") else function.cache_key,
             sorted(launch.options.items()),
         )
     )

@@ -107,3 +107,39 @@ def test_a_shared_library_counts_by_its_content(tmp_path, reach):
     with path.open("ab") as file:
         file.write(b"rebuilt")
     assert fingerprint(value) != before
+
+
+TRITON_SOURCE = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def less(a, b):
+    '''Words.'''
+    return a - b
+
+@triton.jit
+def kernel(x):
+    size: tl.constexpr = 4
+    tl.store(x, less(a=size, b=1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("size: tl.constexpr", "size: tl.tensor", True),
+        ("(a, b):\n    '''Words.'''\n    return a - b", "(b, a):\n    return b - a", True),
+        ("Words", "Other words", False),
+        ("    size:", "    # Why.\n\n    size:", False),
+    ],
+)
+def test_a_triton_function_counts_by_its_syntax(tmp_path, old, new, counts):
+    pytest.importorskip("triton")
+
+    def digest(name, source):
+        (tmp_path / name).write_text(source)
+        return fingerprint(kernel_of(source, str(tmp_path / name)))
+
+    edited = digest("edited.py", TRITON_SOURCE.replace(old, new))
+    assert (edited != digest("first.py", TRITON_SOURCE)) == counts
