@@ -10,6 +10,7 @@ from convtune.core.target import Target
 from convtune.core.trial import Status
 from convtune.solvers.base import Solver, solver_errors
 from convtune.solvers.bundled import BundledSolver
+from convtune.solvers.shared.typed import TypedSolver
 from convtune.store.history import History
 from convtune.store.records import StoredTrial
 from convtune.store.related import Measured, fastest_first, related_searches
@@ -36,7 +37,10 @@ def plan_search(
         space = Space(solver, case.problem, target)
         leading = [each.config for each in first if each.solver.name == solver.name]
         is_built_in = resolver.registry.is_built_in(solver)
-        explorers.append(Explorer(space, case.seed or 0, leading, has_cost_model=is_built_in))
+        is_reliable = (
+            is_built_in and isinstance(solver, TypedSolver) and solver.ranks_reliably(case.problem)
+        )
+        explorers.append(Explorer(space, case.seed or 0, leading, is_built_in, is_reliable))
         with solver_errors(solver):
             priorities[solver] = solver.priority(case.problem, target)
     built_in = [each for each in explorers if each.has_cost_model]

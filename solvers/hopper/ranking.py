@@ -137,7 +137,7 @@ def _is_one_long_job(unsplit: Plan, splits: int, target: Target) -> bool:
     return is_one and unsplit.summed_parts >= _LONG_SUM * splits
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=1024)
 def _depth(shallow: Pipeline, is_one_long_job: bool, target: Target) -> Pipeline:
     """Spends shared memory on looking ahead, then on a second store buffer."""
     ample, most = _AMPLE_LOOKAHEAD, _USUAL_MAX_STAGES

@@ -1,12 +1,14 @@
 """The solver's face: where it applies, its parameters and its kernel."""
 
 from collections.abc import Iterable
+from math import gcd
 
 from convtune.core.launches import Kernel
 from convtune.core.problem import Problem
 from convtune.core.target import Target
 from convtune.solvers.hopper import ranking
 from convtune.solvers.hopper.operands import FOLDS, lay_out
+from convtune.solvers.hopper.plan import A_TILE_ROWS
 from convtune.solvers.hopper.planning import HopperConfig, InvalidConfigError, make_plan
 from convtune.solvers.shared.card import why_not_hopper
 from convtune.solvers.shared.typed import TypedSolver, space_of
@@ -57,10 +59,13 @@ class HopperSolver(TypedSolver[HopperConfig]):
 
     def priority(self, problem: Problem, target: Target) -> int:
         """Pointwise layers do so little work that repacking may cost more than it brings."""
-        is_repacked = not all(
-            each.is_identity for each in lay_out(problem, "none").packings.values()
-        )
-        return 2 if is_repacked and problem.taps == 1 else 8
+        return 2 if _is_repacked(problem) and problem.taps == 1 else 8
+
+    def ranks_reliably(self, problem: Problem) -> bool:
+        """The cost model was fitted on 16-bit layers whose channels fill the tiles."""
+        channels = gcd(problem.group_in_channels, problem.group_out_channels)
+        is_full = channels % A_TILE_ROWS == 0 and not _is_repacked(problem)
+        return is_full and problem.factor_type.itemsize == 2
 
     def ranked(self, problem: Problem, target: Target) -> Iterable[HopperConfig]:
         return ranking.short_list(problem, target)
@@ -77,3 +82,7 @@ class HopperSolver(TypedSolver[HopperConfig]):
 
         plan = make_plan(problem, config, target)
         return build_kernel(problem, lay_out(problem, config.fold), plan, target)
+
+
+def _is_repacked(problem: Problem) -> bool:
+    return not all(each.is_identity for each in lay_out(problem, "none").packings.values())

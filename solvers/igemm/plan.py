@@ -108,6 +108,8 @@ class Plan:
         m, n = Index(self.m.digits, block_m), Index(self.n.digits, block_n)
         flat = replace(self, m=m, n=n, k=Index(self.k.digits, block_k))
         *_, (innermost, radix) = self.k.digits.items()
+        if radix % block_k == 0:
+            return flat
         padded_digits = {**self.k.digits, innermost: round_up(radix, block_k)}
         padded = replace(flat, k=Index(padded_digits, block_k))
         if padded.mean_steps > flat.mean_steps * _PADDING_ALLOWANCE:

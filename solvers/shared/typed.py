@@ -36,6 +36,10 @@ class TypedSolver(Generic[Typed], Solver):
     def takes_epilogue(self, epilogue: tuple[str, ...]) -> bool:
         return True
 
+    def ranks_reliably(self, problem: Problem) -> bool:
+        """Whether the winner of all solvers is nearly sure to be among its first few configs."""
+        return False
+
     def fixed_fields(self, problem: Problem) -> Mapping[str, Any]:
         return {}
 

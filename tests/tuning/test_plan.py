@@ -18,7 +18,7 @@ from convtune.solvers.registry import Registry
 from convtune.store.related import Measured, fastest_first
 from convtune.tuning.planning import plan_search
 from convtune.tuning.strategy.explorer import QUICK_TRIALS, Experience, Explorer
-from convtune.tuning.strategy.plan import Plan
+from convtune.tuning.strategy.plan import RELIABLE_TRIALS, Plan
 from convtune.tuning.strategy.space import Space
 from tests.support.command import SMALL
 
@@ -229,3 +229,22 @@ def test_a_bundle_is_tried_whole():
 
     resolver = SimpleNamespace(settings=Settings(), registry=Registry())
     assert len(plan_search(resolver, Case(PROBLEM), [Bundled()], TARGET, []).opening) == 40
+
+
+@pytest.mark.parametrize(
+    ("layer", "settings", "count"),
+    [
+        ("-c 128 -I NHWC -f NHWC -O NHWC", {}, RELIABLE_TRIALS),
+        ("-c 128 -I NHWC -f NHWC -O NHWC", {"max_trials": 16}, 16),
+        ("-c 112 -I NHWC -f NHWC -O NHWC", {}, QUICK_TRIALS),
+        ("-c 128 -I NCHW -f NCHW -O NCHW", {}, QUICK_TRIALS),
+    ],
+)
+def test_the_default_allowance_is_shorter_where_a_cost_model_is_reliable(layer, settings, count):
+    case = read_case(f"convfp16 -n 8 -H 14 -W 14 -k 64 -y 3 -x 3 -F 1 {layer}")
+    registry = Registry()
+    resolver = SimpleNamespace(settings=Settings(**settings), registry=registry)
+    solvers = [registry.named("hopper"), registry.named("igemm"), Grid("mine", 25)]
+    plan = plan_search(resolver, case, solvers, TARGET, [])
+    names = [solver.name for solver, _ in plan.ranked]
+    assert len(names) == count + (0 if settings else 25) and "igemm" in names

@@ -43,8 +43,9 @@ class Explorer:
         seed: int = 0,
         first: Sequence[Config] = (),
         has_cost_model: bool = False,
+        ranks_reliably: bool = False,
     ) -> None:
-        self.space, self.has_cost_model = space, has_cost_model
+        self.space, self.has_cost_model, self.ranks_reliably = space, has_cost_model, ranks_reliably
         self.first = list(filter(space.is_valid, first))
         self.share: float = 0
         """How many trials it is due, those of earlier runs included."""

@@ -14,6 +14,8 @@ Step = tuple[Solver, Config]
 
 SMALL_SPACE = 30
 """A quick search tries all of a space this small."""
+RELIABLE_TRIALS = 10
+"""The built-in solvers' allowance where a cost model is reliable. The rest gain under 1%."""
 
 _MOST_DECLINED = 20
 """For each trial, so that a search ends though nearly all of a long list is declined."""
@@ -109,6 +111,8 @@ class Plan:
         turns = [(each, place) for each in group for place in range(sizes[each])]
         if not settings.max_trials and len(turns) > SMALL_SPACE:
             limit = QUICK_TRIALS
+        if self._is_quick and any(each.ranks_reliably for each in group):
+            limit = RELIABLE_TRIALS
         turns.sort(key=lambda turn: self._turn(*turn))
         shares = Counter(each for each, _ in turns[:limit])
         has_no_end = not (self._is_quick or settings.max_trials)
