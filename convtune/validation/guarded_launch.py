@@ -202,4 +202,4 @@ class GuardedLaunch:
         moments = data_set.moments or moments_of(
             self.problem.result, self.result, data_set.check.max_chain, self.arrays
         )
-        return any_wrong_statistic(moments, self.buffers)
+        return any_wrong_statistic(moments, self.buffers, self.arrays)

@@ -13,7 +13,7 @@ from convtune.validation.epilogue.moments import STATISTICS, Moments
 
 @np.errstate(all="ignore")
 def moments_of(tensor: Tensor, flat: Array, max_chain: int, arrays: Arrays) -> Moments:
-    """In two passes, and in float64. They stay on the device."""
+    """In two passes, and in float64. They come to the host, where small arrays are quicker."""
     xp, channels = arrays.xp, tensor.size("G") * tensor.size("C")
     pixels = tensor.numel // channels
     summed = tuple(axis for axis, letter in enumerate(tensor.layout) if letter not in "GC")
@@ -36,10 +36,10 @@ def moments_of(tensor: Tensor, flat: Array, max_chain: int, arrays: Arrays) -> M
         squares = (values - mean[part].reshape(shape)) ** 2
         variance[part] += squares.sum(summed) / pixels
         peak[part] = xp.maximum(peak[part], xp.amax(squares, summed))
-    return Moments(pixels, totals[0], totals[1], totals[2], totals[3], max_chain)
+    found = arrays.to_numpy(xp.stack(totals))
+    return Moments(pixels, found[0], found[1], found[2], found[3], max_chain)
 
 
 @np.errstate(all="ignore")
-def any_wrong_statistic(moments: Moments, buffers: Mapping[str, Array]) -> bool:
-    mean, variance = (moments.wrong(name, buffers[name]) for name in STATISTICS)
-    return bool((mean | variance).any())
+def any_wrong_statistic(moments: Moments, buffers: Mapping[str, Array], arrays: Arrays) -> bool:
+    return any(moments.wrong(name, arrays.to_numpy(buffers[name])).any() for name in STATISTICS)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from convtune.core.arrays import Array, Arrays
+from convtune.core.arrays import Arrays
 from convtune.core.problem import Problem
 from convtune.core.trial import Fault
 from convtune.drivers.base import Buffers
 from convtune.validation.check import Check
-from convtune.validation.epilogue.moments import STATISTICS, Moments
+from convtune.validation.epilogue.moments import STATISTICS
 from convtune.validation.epilogue.statistics import moments_of
 from convtune.validation.epilogue.steps import result_bounds, sums_problem
 from convtune.validation.failures import Failure
@@ -21,7 +21,8 @@ class WrongStatistics:
 
     @np.errstate(all="ignore")
     def __init__(self, problem: Problem, buffers: Buffers, check: Check, arrays: Arrays) -> None:
-        self.moments = _on_host(problem, buffers[problem.result_role], check, arrays)
+        result = buffers[problem.result_role]
+        self.moments = moments_of(problem.result, result, check.max_chain, arrays)
         self.got = {name: arrays.to_numpy(buffers[name]).astype(float) for name in STATISTICS}
         self.wrong = {name: self.moments.wrong(name, self.got[name]) for name in STATISTICS}
 
@@ -62,7 +63,7 @@ def name_cause(
     assert data_set.sums
     wide = replace(sums_problem(launcher.problem), epilogue=launcher.problem.epilogue)
     values = result_bounds(wide, data_set.sums, data_set.operands, launcher.arrays).expected
-    unrounded = _on_host(wide, values, data_set.check, launcher.arrays)
+    unrounded = moments_of(wide.result, values, data_set.check.max_chain, launcher.arrays)
     if not any(unrounded.wrong(name, got[name]).any() for name in STATISTICS):
         return Fault.STATS, "they are those of the result before it is rounded"
     if data_set.check.fault not in (None, Fault.STATS):
@@ -94,10 +95,3 @@ def _source_of_poison(found: WrongStatistics, launcher: GuardedLaunch, failure: 
         if not after_zeroing(name):
             return f"the workspace {name} is read before it is written"
     return ""
-
-
-def _on_host(problem: Problem, result: Array, check: Check, arrays: Arrays) -> Moments:
-    moments = moments_of(problem.result, result, check.max_chain, arrays)
-    return Moments._make(
-        each if isinstance(each, int) else arrays.to_numpy(each) for each in moments
-    )
