@@ -1,31 +1,53 @@
-"""How close the quick search comes to the exhaustive one, on layers of other networks."""
+"""The default search: its time from an empty cache and database, its time after a comment has been
+added to every file of the solvers, and the speed that it loses to a wider search.
+
+Other flags, such as `--search exhaustive`, set the wider search in place of `--max-trials 18`.
+"""
 
 import argparse
+import compileall
+import contextlib
+import shutil
+import statistics
+from pathlib import Path
 
-from measuring import WORKLOADS, cold_start, convtune
+from measuring import ROOT, WORKLOADS, Run, cold_start, convtune
 
-from convtune.formats import read_cases, write_case
+
+def report(name: str, run: Run) -> None:
+    failures = sum(trial["status"] not in ("pass", "invalid") for trial in run.trials)
+    counts = f"{len(run.problems)} problems, {len(run.trials)} configs tried, {failures} failed"
+    print(f"{name}: {run.seconds:.1f} s on {run.problems[0]['device']}; {counts}", flush=True)
+
+
+def report_loss(quick: Run, wider: Run) -> None:
+    """The wider search went on from the quick one, and timed the two winners in turns."""
+    ratios = [
+        1 if ours["conv_config"] == theirs["conv_config"] else ours["time_us"] / theirs["time_us"]
+        for ours, theirs in zip(
+            *([each["best"] for each in run.problems] for run in (quick, wider)), strict=True
+        )
+    ]
+    mean = statistics.geometric_mean(ratios)
+    print(f"speed lost to it: {mean - 1:.2%} as a geometric mean, at most {max(ratios) - 1:.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", default=WORKLOADS / "other_networks.txt")
-    parser.add_argument("--every", type=int, default=2, help="take every Nth problem")
-    options = parser.parse_args()
-    cases = read_cases([], [options.workload])[:: options.every]
-    problems = [f"--conv-config={write_case(case)}" for case in cases]
+    parser.add_argument("--workload", type=Path, default=WORKLOADS / "resnet50.txt")
+    options, wider_flags = parser.parse_known_args()
+    tune = ["tune", "--workload", options.workload.resolve()]
 
-    with cold_start():
-        quick = convtune("tune", *problems)
-        # It goes on from the quick search, and times the two winners in turns.
-        exhaustive = convtune("tune", *problems, "--search", "exhaustive")
-    losses = []
-    for case, first, second in zip(cases, quick.problems, exhaustive.problems, strict=True):
-        is_same = first["best"]["conv_config"] == second["best"]["conv_config"]
-        losses.append(0 if is_same else first["best"]["time_us"] / second["best"]["time_us"] - 1)
-        tried = len(first["trials"])
-        print(f"{case.problem}: {losses[-1]:+.1%} with {tried} of {tried + len(second['trials'])}")
-    print(f"within 5%: {sum(loss <= 0.05 for loss in losses)} of {len(losses)}")
+    with cold_start() as home:
+        installed = shutil.copytree(ROOT / "convtune", home / "source/convtune")
+        compileall.compile_dir(installed, quiet=1)
+        with contextlib.chdir(installed.parent):
+            report("cold", quick := convtune(*tune))
+            for path in (installed / "solvers").rglob("*.py"):
+                path.write_text("# An edit.\n" + path.read_text())
+            report("after the edit", convtune(*tune))
+            report("a wider search", wider := convtune(*tune, *wider_flags or ["--max-trials=18"]))
+    report_loss(quick, wider)
 
 
 if __name__ == "__main__":
