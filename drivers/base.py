@@ -21,18 +21,18 @@ Call = Callable[[], object]
 Bind = Callable[[Buffers], Call]
 
 
-LaunchAt = Callable[[Mapping[str, int]], None]
-"""Starts every launch of a kernel once, given each buffer's address."""
+BindAt = Callable[[Mapping[str, int]], Call]
+"""Binds a kernel to the buffers at these addresses. It keeps none of them alive."""
 
 
 class AddressedBind:
     """The `Bind` of a program that needs only addresses. A caller in a hurry passes those."""
 
-    def __init__(self, launch_at: LaunchAt) -> None:
-        self.launch_at = launch_at
+    def __init__(self, bind_at: BindAt) -> None:
+        self.bind_at = bind_at
 
     def __call__(self, buffers: Buffers) -> Call:
-        return lambda: self.launch_at({name: each.data_ptr() for name, each in buffers.items()})
+        return lambda: self.bind_at({name: each.data_ptr() for name, each in buffers.items()})()
 
 
 class TooBigError(Exception):

@@ -44,10 +44,8 @@ class Convolution:
         self._result = problem.result_role
         self.in_place = self._bind if isinstance(kernel, Program) and not interceptor else None
         """Binds the operands and workspaces unchecked, for a caller that knows them to fit."""
-        self.launch_at = (
-            self.in_place.launch_at if isinstance(self.in_place, AddressedBind) else None
-        )
-        """The same in one step, on a GPU."""
+        self.bind_at = self.in_place.bind_at if isinstance(self.in_place, AddressedBind) else None
+        """The same by their addresses, on a GPU."""
 
     def __call__(self, x: Any, w: Any, y: Any, **epilogue: Any) -> Any:
         """Fills and returns y (forward), x (backward data) or w (backward weights).
@@ -62,11 +60,11 @@ class Convolution:
         arrays = {"x": x, "w": w, "y": y}
         if epilogue or self.problem.epilogue:
             arrays |= self._operands.of_epilogue(epilogue)
-        if self.launch_at and (addresses := self._operands.addresses(arrays)):
+        if self.bind_at and (addresses := self._operands.addresses(arrays)):
             scratch = self._operands.allocate(self.workspaces) if self.workspaces else {}
             for name, each in scratch.items():
                 addresses[name] = each.data_ptr()
-            self.launch_at(addresses)
+            self.bind_at(addresses)()
             return arrays[self._result]
         misfits = self._operands.misfits(arrays)
         buffers = self._operands.flatten(arrays, misfits)

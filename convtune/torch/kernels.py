@@ -1,28 +1,42 @@
 """Our kernels on torch's tensors, with all that can be worked out beforehand done once."""
 
 import functools
-import math
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.autograd import profiler
 
-from convtune.core.arrays import ALIGNMENT, arrays_for, numpy_dtype
+from convtune.core.arrays import ALIGNMENT, arrays_for, numpy_dtype, torch_dtype
 from convtune.core.dtypes import DType
 from convtune.core.problem import Problem, View
 from convtune.core.tensors import address_if_aligned
-from convtune.drivers.base import LaunchAt
+from convtune.drivers.base import BindAt, Call
 from convtune.runtime.convolution import Convolution
 from convtune.torch.geometry import DTYPES
 
+_MAX_CALLS_KEPT = 256
 _MAX_ARRAYS_KEPT = 4096
+
+_inductors: Any = torch._C._dynamo.guards
+"""The helpers of Inductor's code, which skip the dispatcher."""
+
+Addresses = tuple[int, ...]
+address_of = Tensor.data_ptr
+
+
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class TensorKernel:
-    """Takes the operands that `names` lists, and allocates the problem's outputs.
+    """Takes the operands that `names` lists.
 
     They must be dense tensors with plain memory, of the problem's shapes and types, on the
     kernel's device.
@@ -35,60 +49,113 @@ class TensorKernel:
         self._convolution = convolution
         self._label = f"convtune::{problem.direction} {convolution.solver}"
         self._names = (*names, *problem.outputs)
-        self._result_name, *self._statistics = problem.outputs
-        self._is_1d, self._is_cpu = rank == 1, device.type == "cpu"
-        result = tensor_view(problem, problem.result_role, rank)
-        self._shape, self._strides = result.shape, result.strides
-        self._alignment = arrays_for(None if self._is_cpu else str(device)).kernel_alignment
-        self._inputs = [
-            (name, functools.cache(tensor_view(problem, name, rank).has_strides)) for name in names
+        self._views = [tensor_view(problem, name, rank) for name in self._names]
+        is_cpu = device.type == "cpu"
+        self._alignment = arrays_for(None if is_cpu else str(device)).kernel_alignment
+        self._bind_at = _on_the_cpu(convolution) if is_cpu else convolution.bind_at
+        self._calls: dict[Addresses, Call] = {}
+        self._empty = _allocator(device)
+        self.written = [
+            Buffer(view.shape, view.strides, torch_dtype(each.dtype))
+            for view, each in zip(self._views[len(names) :], problem.outputs.values(), strict=True)
         ]
-        self._launch_at = _on_the_cpu(convolution) if self._is_cpu else convolution.launch_at
-        # One allocation holds every workspace.
-        self._offsets, nbytes = {}, 0
-        for name, workspace in convolution.workspaces.items():
-            self._offsets[name] = nbytes
-            nbytes += math.ceil(workspace.nbytes / ALIGNMENT) * ALIGNMENT
-        self._scratch_count = nbytes // problem.result.dtype.itemsize
+        """The result, any statistics, and then one buffer for all the workspaces, if it has any."""
+        sizes = (each.nbytes + -each.nbytes % ALIGNMENT for each in convolution.workspaces.values())
+        *starts, self.workspace_bytes = itertools.accumulate(sizes, initial=0)
+        self._workspace_starts = dict(zip(convolution.workspaces, starts, strict=True))
+        if starts:
+            self.written.append(Buffer((self.workspace_bytes,), (1,), torch.uint8))
 
-    def run(
-        self, operands: Sequence[torch.Tensor], is_labelled: bool = False
-    ) -> list[torch.Tensor]:
-        """The result, and then any statistics."""
-        if profiler._is_profiler_enabled and not is_labelled:
+    def fits(self, index: int, operand: Tensor) -> bool:
+        """Whether it has the strides that the problem gives it."""
+        return self._views[index].has_strides(operand.stride())
+
+    def laid_out(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """With a copy for each that does not fit."""
+        return [
+            each if self.fits(index, each) else self._copy(each, self._views[index])
+            for index, each in enumerate(operands)
+        ]
+
+    def allocate(self) -> list[Tensor]:
+        return list(itertools.starmap(self._empty, self.written))
+
+    def run(self, *operands: Tensor) -> Tensor:
+        """The result, from operands that fit."""
+        tensors = (*operands, *itertools.starmap(self._empty, self.written))
+        self.launch(tuple(map(address_of, tensors)), tensors)
+        return tensors[len(operands)]
+
+    def run_any(self, *operands: Tensor) -> Tensor:
+        return self.run(*self.laid_out(operands))
+
+    def launch(self, addresses: Addresses, owners: Sequence[Tensor]) -> None:
+        """On operands that fit, and then the written buffers. Each lies within its owner."""
+        # A model's tensors come back to the same addresses at every step.
+        call = self._calls.get(addresses) or self._bind(addresses, owners)
+        if profiler._is_profiler_enabled:
             with profiler.record_function(self._label):
-                return self.run(operands, is_labelled=True)
-        first, alignment, launch_at = operands[0], self._alignment, self._launch_at
-        outputs = [result := first.new_empty_strided(self._shape, self._strides)]
-        addresses = {self._result_name: result.data_ptr()}
-        for name in self._statistics:
-            outputs.append(first.new_empty(self._shape[1], dtype=torch.float32))
-            addresses[name] = outputs[-1].data_ptr()
-        for tensor, (name, fits) in zip(operands, self._inputs, strict=True):
-            addresses[name] = address = address_if_aligned(tensor, alignment)
-            if not (address and fits(tensor.stride())):
-                launch_at = None
-        if not launch_at:
-            arrays = map(self._adapted, (*operands, *outputs))
-            self._convolution(**dict(zip(self._names, arrays, strict=True)))
-            return outputs
-        if self._offsets:
-            scratch = first.new_empty(self._scratch_count)
-            start = scratch.data_ptr()
-            for name, offset in self._offsets.items():
-                addresses[name] = start + offset
-        launch_at(addresses)
-        return outputs
+                call()
+        else:
+            call()
 
-    def _adapted(self, tensor: torch.Tensor) -> Any:
-        """A problem has at least two spatial axes, and a CPU kernel takes NumPy's arrays."""
-        tensor = tensor.detach().unsqueeze(2) if self._is_1d and tensor.dim() > 1 else tensor
-        if not self._is_cpu:
-            return tensor
-        if complaint := arrays_for("cpu").why_foreign(tensor, is_written=False):
-            raise RuntimeError(f"a convolution's operand {complaint}")
-        view = View(tuple(tensor.shape), tensor.stride())
-        return _array_at(tensor.data_ptr(), view, DTYPES[tensor.dtype], tensor)
+    def tensors_at(self, addresses: Addresses, owners: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The operands and the outputs of a launch."""
+        return {
+            name: _inductors._reinterpret_tensor(
+                owner, view.shape, view.strides, (address - owner.data_ptr()) // owner.itemsize
+            )
+            for name, view, address, owner in zip(
+                self._names, self._views, addresses, owners, strict=False
+            )
+        }
+
+    def _bind(self, addresses: Addresses, owners: Sequence[Tensor]) -> Call:
+        for owner in owners:
+            _refuse_if_freed(owner)
+        if not self._bind_at or any(address % self._alignment for address in addresses):
+            tensors = self.tensors_at(addresses, owners)
+            arrays = {name: _adapted(tensor) for name, tensor in tensors.items()}
+            return functools.partial(self._convolution, **arrays)
+        named = dict(zip(self._names, addresses, strict=False))
+        for name, start in self._workspace_starts.items():
+            named[name] = addresses[-1] + start
+        if len(self._calls) >= _MAX_CALLS_KEPT:
+            self._calls.clear()
+        call = self._calls[addresses] = self._bind_at(named)
+        return call
+
+    def _copy(self, tensor: Tensor, view: View) -> Tensor:
+        _refuse_if_freed(tensor)
+        return self._empty(view.shape, view.strides, tensor.dtype).copy_(tensor)
+
+
+def _refuse_if_freed(tensor: Tensor) -> None:
+    if not address_if_aligned(tensor, 1):
+        raise RuntimeError("a convolution's operand must have memory; its storage has been freed")
+
+
+def _adapted(tensor: Tensor) -> Any:
+    """A problem has at least two spatial axes, and a CPU kernel takes NumPy's arrays."""
+    tensor = tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
+    if tensor.is_cuda:
+        return tensor
+    view = View(tuple(tensor.shape), tensor.stride())
+    return _array_at(tensor.data_ptr(), view, DTYPES[tensor.dtype], tensor)
+
+
+def _allocator(device: torch.device) -> Callable[..., Tensor]:
+    empty: Callable[..., Tensor] = getattr(_inductors, f"_empty_strided_{device.type}")
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return empty
+    index, current = device.index, torch._C._cuda_getDevice
+
+    def on_its_card(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if current() == index:
+            return empty(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return on_its_card
 
 
 def tensor_view(problem: Problem, name: str, rank: int) -> View:
@@ -100,16 +167,18 @@ def tensor_view(problem: Problem, name: str, rank: int) -> View:
     return View(view.shape[:2] + view.shape[3:], view.strides[:2] + view.strides[3:])
 
 
-def _on_the_cpu(convolution: Convolution) -> LaunchAt | None:
+def _on_the_cpu(convolution: Convolution) -> BindAt | None:
     if not (bind := convolution.in_place):
         return None
     sizes = {name: (each.numel, each.dtype) for name, each in convolution.problem.operands.items()}
     sizes |= {name: (each.count, each.dtype) for name, each in convolution.workspaces.items()}
 
-    def launch_at(addresses: Mapping[str, int]) -> None:
-        bind({name: _flat_array_at(address, *sizes[name]) for name, address in addresses.items()})()
+    def bind_at(addresses: Mapping[str, int]) -> Call:
+        arrays = {name: _flat_array_at(at, *sizes[name]) for name, at in addresses.items()}
+        # Binding notes the thread's floating-point mode, so it is left to each call.
+        return lambda: bind(arrays)()
 
-    return launch_at
+    return bind_at
 
 
 @functools.lru_cache(maxsize=_MAX_ARRAYS_KEPT)

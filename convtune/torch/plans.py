@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _dispatch_keys
+from torch._C._dynamo.guards import TensorGuards
 
 from convtune.core.errors import UnavailableError
 from convtune.core.tensors import has_plain_memory
@@ -26,10 +26,9 @@ from convtune.torch.kernels import TensorKernel, tensor_view
 from convtune.torch.modes import is_deterministic, switched_off
 from convtune.torch.selection import device_of
 
-_MAX_PLANS = 1 << 14
-_UNSEEN: Any = object()
+_MAX_SHAPES, _MAX_PLANS_OF_A_SHAPE = 1 << 14, 32
 
-Kernel = Callable[[Sequence[Tensor]], list[Tensor]]
+Kernel = Callable[..., Tensor]
 
 
 class Plan:
@@ -58,8 +57,8 @@ class Plan:
         if not self.for_output:
             return fallback.forward(input, weight, bias, self.geometry)
         if self._fuses_bias:
-            return self.for_output((input, weight, bias))[0]
-        output = self.for_output((input, weight))[0]
+            return self.for_output(input, weight, bias)
+        output = self.for_output(input, weight)
         return output if bias is None else output.add_(bias.view(self._bias_shape))
 
     def takes_gradient(self, gradient: Tensor, input: Tensor) -> bool:
@@ -83,9 +82,9 @@ class Plan:
                 if each is not None:
                     gradients[index] = each.contiguous(memory_format=self.layout)
         if for_input:
-            gradients[0] = for_input((gradient, weight))[0]
+            gradients[0] = for_input(gradient, weight)
         if for_weight:
-            gradients[1] = for_weight((gradient, input))[0]
+            gradients[1] = for_weight(gradient, input)
         if wanted[2]:
             gradients[2] = gradient.sum(self._all_but_channels, dtype=gradient.dtype)
         return gradients
@@ -96,40 +95,40 @@ def plan_for(
 ) -> Plan | None:
     """The plan of a batched call, or None if it amounts to no problem."""
     is_cuda = input.is_cuda
-    if is_cuda and torch._C._cuda_isCurrentStreamCapturing():
-        return _make_plan(input, weight, bias, geometry, autocast, is_capturing=True)
-    dtype = input.dtype
+    is_capturing = is_cuda and torch._C._cuda_isCurrentStreamCapturing()
     try:
         key = (
             input.shape,
-            input.stride(),
-            input.get_device(),
-            _dispatch_keys(input).raw_repr(),
-            dtype,
             weight.shape,
-            weight.stride(),
-            weight.get_device(),
-            _dispatch_keys(weight).raw_repr(),
-            weight.dtype,
-            None if bias is None else _bias_key(bias),
+            bias is None,
             geometry,
             autocast,
-            dtype is torch.float32 and tf32_settings() if is_cuda else torch.get_num_threads(),
+            (input.dtype is torch.float32 and tf32_settings())
+            if is_cuda
+            else torch.get_num_threads(),
             is_deterministic(),
         )
-    except RuntimeError:  # Nested and compressed tensors have no shape, or no strides.
+    except RuntimeError:  # A nested tensor has no shape.
         return None
+    tensors = (input, weight) if bias is None else (input, weight, bias)
     plans: dict[Any, Any] = decider.plans
-    plan: Plan | None = plans.get(key, _UNSEEN)
-    if plan is _UNSEEN:
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-        plan = plans[key] = _make_plan(input, weight, bias, geometry, autocast)
+    known: list[tuple[Callable[..., bool], Plan | None]] = plans.get(key, [])
+    for matches, plan in () if is_capturing else known:
+        if matches(*tensors):
+            return plan
+    if not all(map(has_plain_memory, tensors)):
+        return None
+    if is_capturing:
+        return _make_plan(input, weight, bias, geometry, autocast, is_capturing=True)
+    if len(set(map(id, tensors))) < len(tensors):  # No guard passes one tensor twice.
+        return plan_for(input.detach(), weight.detach(), bias, geometry, autocast)
+    if len(plans) >= _MAX_SHAPES:
+        plans.clear()
+    # Dynamo's guard: each tensor's class, dispatch keys, type, device, sizes and strides.
+    guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    plan = _make_plan(input, weight, bias, geometry, autocast)
+    plans[key] = [(guard.check, plan), *known][:_MAX_PLANS_OF_A_SHAPE]
     return plan
-
-
-def _bias_key(bias: Tensor) -> tuple[Any, ...]:
-    return bias.shape, bias.dtype, bias.get_device(), _dispatch_keys(bias).raw_repr()
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
@@ -157,8 +156,6 @@ def _make_plan(
     autocast: Any,
     is_capturing: bool = False,
 ) -> Plan | None:
-    if not all(has_plain_memory(each) for each in (input, weight, bias) if each is not None):
-        return None
     dtype = compute_dtype(input, weight, bias, autocast)
     problems = problems_of(input, weight, geometry, dtype)
     if not problems:
@@ -172,21 +169,29 @@ def _make_plan(
     if bias is not None and decide(fused := with_bias(problems.output)).winner:
         problems = problems._replace(output=fused)
     decisions = list(map(decide, problems))
-    kernels = _kernels(problems, decisions, geometry, input.device)
+    kernels = _kernels(problems, decisions, geometry, input, weight, bias)
     layout, fuses_bias = memory_format(input, weight), bool(problems.output.epilogue)
     return Plan(geometry, shape, dtype, layout, kernels, decisions, fuses_bias)
 
 
 def _kernels(
-    problems: Problems, decisions: Sequence[Decision], geometry: Geometry, device: torch.device
+    problems: Problems,
+    decisions: Sequence[Decision],
+    geometry: Geometry,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
 ) -> list[Kernel | None]:
-    input, output = ("y", "x") if geometry.transposed else ("x", "y")
-    operands = (input, "w", *problems.output.epilogue), (output, "w"), (output, input)
+    inner, outer = ("y", "x") if geometry.transposed else ("x", "y")
+    operands = (inner, "w", *problems.output.epilogue), (outer, "w"), (outer, inner)
+    # A cast keeps strides that fit, and `backward` lays the gradient out.
+    given = {inner: input, "w": weight, "bias": bias}
     kernels: list[Kernel | None] = []
     for problem, decision, names in zip(problems, decisions, operands, strict=True):
         if decision.convolution:
-            kernel = TensorKernel(decision.convolution, names, device, len(geometry.stride))
-            kernels.append(kernel.run)
+            kernel = TensorKernel(decision.convolution, names, input.device, len(geometry.stride))
+            fits = all(kernel.fits(at, given[n]) for at, n in enumerate(names) if n in given)
+            kernels.append(kernel.run if fits else kernel.run_any)
         elif decision.is_open and decider.is_strict:
             kernels.append(functools.partial(refuse, problem, decision.reason))
         else:

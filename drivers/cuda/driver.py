@@ -46,14 +46,19 @@ class GpuDriver(Driver):
     def _load(self, program: Program | Kernel) -> Bind:
         assert isinstance(program, Program)
         launchers = [self._launcher(launch) for launch in program.launches]
-        index = self._index
+        index, current_stream = self._index, torch._C._cuda_getCurrentRawStream
 
-        def launch_at(addresses: Mapping[str, int]) -> None:
-            stream = torch._C._cuda_getCurrentRawStream(index)
-            for launcher in launchers:
-                launcher(addresses, stream)
+        def bind_at(addresses: Mapping[str, int]) -> Call:
+            launches = [launcher.bind(addresses) for launcher in launchers]
 
-        return AddressedBind(launch_at)
+            def call() -> None:
+                stream = current_stream(index)
+                for enqueue in launches:
+                    enqueue(stream)
+
+            return call
+
+        return AddressedBind(bind_at)
 
     def _launcher(self, launch: CompiledLaunch) -> Launcher | Filler:
         metadata = launch.code.metadata

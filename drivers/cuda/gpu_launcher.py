@@ -37,10 +37,13 @@ _INVALID_VALUE = 1
 _BAD_IMAGE = (200, 209, 218, 222, 300)
 _TENSOR_MAP_TYPES = {"i8": 0, "fp8": 0, "bf8": 0, "i32": 3, "fp16": 6, "fp32": 7, "bf16": 9}
 _VALUE_TYPES = {"i1": c_bool, "i32": c_int32, "i64": c_int64, "fp32": c_float}
-_TENSOR_MAP_BYTES = 128
+_TENSOR_MAP_BYTES, _POINTER_BYTES = 128, 8
 _MAX_DESCRIPTORS_KEPT = 64
 _LOG_BYTES = 4096
 _MAPPINGS = Path("/proc/self/maps")
+
+Enqueue = Callable[[int], None]
+"""Enqueues a launch on a stream. Its addresses were fixed beforehand."""
 
 
 class DeviceError(RuntimeError):
@@ -109,15 +112,21 @@ class _Context:
     def __init__(self, backend: str, device: int) -> None:
         self.call = _library(backend)
         self._handle, self._current = c_void_p(), c_void_p()
+        self._lock = threading.Lock()
         self._read_current = functools.partial(
             self.call.function("CtxGetCurrent"), byref(self._current)
         )
         self.call("Init", 0)
         self.call("DevicePrimaryCtxRetain", byref(self._handle), device)
 
-    def is_current(self) -> bool:
-        """The calling thread may have another context current, or none, as autograd's can."""
-        return not self._read_current() and self._current.value == self._handle.value
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls it within this context, one thread at a time."""
+        with self._lock:
+            # The calling thread may have another context current, or none, as autograd's can.
+            if not self._read_current() and self._current.value == self._handle.value:
+                return function(*arguments)
+            with self.entered():
+                return function(*arguments)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -140,32 +149,37 @@ class _Context:
 
 
 class Parameters:
-    """A kernel's parameter block."""
+    """A kernel's parameter block. All that depends on an address lies together, in `memory`."""
 
     def __init__(self, parameters: Sequence[Mapping[str, Any]]) -> None:
         self.values: list[Any] = []
         self._pointers: list[tuple[c_void_p, str, int]] = []
         self._descriptors: list[tuple[Any, str, Callable[[int], bytes]]] = []
+        kinds = [each["kind"] for each in parameters]
+        descriptor_bytes = _TENSOR_MAP_BYTES * kinds.count("tensor_map")
+        self.memory = _aligned(descriptor_bytes + _POINTER_BYTES * kinds.count("pointer"))
         for each in parameters:
             if each["kind"] == "value":
                 self.values.append(_VALUE_TYPES[each["type"]](each["value"]))
             elif each["kind"] == "pointer":
-                self.values.append(pointer := c_void_p())
+                start = descriptor_bytes + _POINTER_BYTES * len(self._pointers)
+                self.values.append(pointer := c_void_p.from_buffer(self.memory, start))
                 self._pointers.append((pointer, each["buffer"], each["offset"]))
             else:
                 self._add_descriptor(each)
         self.block = (c_void_p * len(self.values))(*map(ctypes.addressof, self.values))
 
-    def point_at(self, addresses: Mapping[str, int]) -> None:
+    def encode(self, addresses: Mapping[str, int]) -> bytes:
+        """What `memory` must hold for a launch on the buffers at these addresses."""
         for pointer, buffer, byte_offset in self._pointers:
             pointer.value = addresses[buffer] + byte_offset
         for descriptor, buffer, encode in self._descriptors:
             descriptor.raw = encode(addresses[buffer])
+        return self.memory.raw
 
     def _add_descriptor(self, view: Mapping[str, Any]) -> None:
-        storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
-        padding = -ctypes.addressof(storage) % _TENSOR_MAP_BYTES
-        descriptor = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(storage, padding)
+        start = _TENSOR_MAP_BYTES * len(self._descriptors)
+        descriptor = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(self.memory, start)
         self.values.append(descriptor)
 
         data_type, itemsize = _TENSOR_MAP_TYPES[view["dtype"]], view["itemsize"]
@@ -215,7 +229,6 @@ class Launcher:
         self._call = self._context.call
         self._parameters = Parameters(parameters)
         self._config = _launch_config(metadata, grid)
-        self._lock = threading.Lock()
         self._function = c_void_p()
         # Looked up once, since a model launches hundreds of kernels in each step.
         self._launch_name = "LaunchKernelEx" if self._call.is_cuda else "ModuleLaunchKernel"
@@ -241,15 +254,14 @@ class Launcher:
 
     def __call__(self, addresses: Mapping[str, int], stream: int = 0) -> None:
         """Enqueues the kernel, given the device address of each buffer that it names."""
-        with self._lock:
-            if self._context.is_current():
-                self._enqueue(addresses, stream)
-            else:
-                with self._context.entered():
-                    self._enqueue(addresses, stream)
+        self.bind(addresses)(stream)
 
-    def _enqueue(self, addresses: Mapping[str, int], stream: int) -> None:
-        self._parameters.point_at(addresses)
+    def bind(self, addresses: Mapping[str, int]) -> Enqueue:
+        encoded = self._context.run(self._parameters.encode, addresses)
+        return functools.partial(self._context.run, self._enqueue, encoded)
+
+    def _enqueue(self, encoded: bytes, stream: int) -> None:
+        self._parameters.memory.raw = encoded
         config = self._config
         if self._call.is_cuda:
             config.stream = stream
@@ -290,9 +302,20 @@ class Filler:
         self._pattern = c_uint32(fill["bits"]), ctypes.c_size_t(fill["count"])
 
     def __call__(self, addresses: Mapping[str, int], stream: int = 0) -> None:
+        self.bind(addresses)(stream)
+
+    def bind(self, addresses: Mapping[str, int]) -> Enqueue:
         start = c_void_p(addresses[self._buffer] + self._offset)
-        with self._context.entered():
-            self._context.call(self._name, start, *self._pattern, c_void_p(stream))
+        return functools.partial(self._context.run, self._enqueue, start)
+
+    def _enqueue(self, start: c_void_p, stream: int) -> None:
+        self._context.call(self._name, start, *self._pattern, c_void_p(stream))
+
+
+def _aligned(nbytes: int) -> "ctypes.Array[ctypes.c_char]":
+    storage = ctypes.create_string_buffer(nbytes + _TENSOR_MAP_BYTES)
+    padding = -ctypes.addressof(storage) % _TENSOR_MAP_BYTES
+    return (ctypes.c_char * nbytes).from_buffer(storage, padding)
 
 
 def _launch_config(metadata: Mapping[str, Any], grid: Sequence[int]) -> _LaunchConfig:

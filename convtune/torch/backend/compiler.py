@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from convtune.config.messages import Notes
 from convtune.core.errors import InputError, suggestion
 from convtune.torch import modes, operators
+from convtune.torch.backend import lowering
 from convtune.torch.backend.choosing import choose
 from convtune.torch.backend.rewriting import rewrite
 from convtune.torch.backend.sites import convolutions, find_sites, has_dynamic_sizes
@@ -60,6 +61,7 @@ class Backend:
 
 
 backend = Backend()
+lowering.register()
 
 
 def _inductor_options(mode: str) -> dict[str, Any]:

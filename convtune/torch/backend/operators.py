@@ -1,60 +1,74 @@
-"""The operators that the back end puts into a graph. They are for Inductor's code alone to call."""
+"""The operators that the back end puts into a graph, for `lowering` to turn into direct calls."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.lowering import register_lowering
 
-from convtune.core.problem import Math, Problem
-from convtune.formats import read_case
+from convtune.core.problem import Math
 from convtune.torch.backend.unfused import unfused
 from convtune.torch.decisions import Decision
 from convtune.torch.geometry import tf32_settings
-from convtune.torch.kernels import TensorKernel, tensor_view
+from convtune.torch.kernels import Addresses, TensorKernel, address_of
 from convtune.torch.modes import switched_off
 from convtune.torch.selection import device_of
+from convtune.version import __version__
 
 _library = torch.library.Library("convtune", "FRAGMENT")
-_bound: dict[str, Callable[[Sequence[Tensor]], list[Tensor]]] = {}
+
+
+class GraphKernel:
+    """A kernel as a compiled graph calls it."""
+
+    def __init__(
+        self, decision: Decision, names: Sequence[str], device: torch.device, rank: int
+    ) -> None:
+        convolution = decision.convolution
+        assert convolution
+        self._kernel = kernel = TensorKernel(convolution, names, device, rank)
+        self._problem, self._counter = convolution.problem, decision.counter
+        self._is_tf32 = self._problem.math is Math.TF32
+        is_gpu = device.type == "cuda"
+        self._is_capturing = torch._C._cuda_isCurrentStreamCapturing if is_gpu else bool
+        self.written, self.output_count = kernel.written, len(self._problem.outputs)
+        place = __version__, device, device_of(device).threads, rank, kernel.workspace_bytes
+        self.name = f"{'/'.join(map(str, place))}/{','.join(names)} {convolution.conv_config}"
+        """It says all that a cached graph relies on."""
+
+    def launch(self, addresses: Addresses, *owners: Tensor) -> None:
+        """As `TensorKernel.launch`."""
+        # Dynamo does not compile again when cuDNN's TF32 flag changes.
+        if switched_off or (self._is_tf32 and tf32_settings() != ("tf32", True)):
+            tensors = self._kernel.tensors_at(addresses, owners)
+            values = unfused(self._problem, tensors)
+            for name, value in zip(self._problem.outputs, values, strict=True):
+                tensors[name].copy_(value)
+            return
+        if not self._is_capturing():
+            self._counter.calls += 1
+        self._kernel.launch(addresses, owners)
+
+    def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """For a caller that has laid out and allocated nothing."""
+        written = self._kernel.allocate()
+        tensors = *self._kernel.laid_out(operands), *written
+        self.launch(tuple(map(address_of, tensors)), *tensors)
+        return written[: self.output_count]
+
+    def fake(self, like: Tensor) -> list[Tensor]:
+        outputs = self.written[: self.output_count]
+        return [like.new_empty_strided(*each[:2], dtype=each.dtype) for each in outputs]
+
+
+bound: dict[str, GraphKernel] = {}
 
 
 def bind(decision: Decision, names: Sequence[str], device: torch.device, rank: int) -> str:
-    """Gives the name by which `kernel` runs it. The name says all that a cached graph relies on."""
-    convolution, counter = decision.convolution, decision.counter
-    assert convolution
-    problem, launch = convolution.problem, TensorKernel(convolution, names, device, rank).run
-    is_tf32 = problem.math is Math.TF32
-    is_capturing = torch._C._cuda_isCurrentStreamCapturing if device.type == "cuda" else bool
-
-    def run(operands: Sequence[Tensor]) -> list[Tensor]:
-        # Dynamo does not compile again when cuDNN's TF32 flag changes.
-        if switched_off or (is_tf32 and tf32_settings() != ("tf32", True)):
-            outputs = _outputs(problem, operands[0])
-            values = unfused(problem, dict(zip(names, operands, strict=True)))
-            return [each.copy_(value) for each, value in zip(outputs, values, strict=True)]
-        if not is_capturing():
-            counter.calls += 1
-        return launch(operands)
-
-    name = (
-        f"{device}/{device_of(device).threads}/{rank}/{','.join(names)} {convolution.conv_config}"
-    )
-    _bound[name] = run
-    return name
-
-
-def _outputs(problem: Problem, like: Tensor) -> list[Tensor]:
-    result = tensor_view(problem, problem.result_role, like.dim() - 2)
-    statistics = [like.new_empty(result.shape[1], dtype=torch.float32) for _ in problem.outputs]
-    return [like.new_empty_strided(result.shape, result.strides), *statistics[1:]]
-
-
-@functools.cache
-def _problem(name: str) -> Problem:
-    return read_case(name.partition(" ")[2]).problem
+    """Gives the name by which `kernel` runs it."""
+    made = GraphKernel(decision, names, device, rank)
+    bound[made.name] = made
+    return made.name
 
 
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -71,8 +85,8 @@ def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 
 kernel = _define(
     "_kernel(Tensor[] operands, str name) -> Tensor[]",
-    lambda operands, name: _bound[name](operands),
-    lambda operands, name: _outputs(_problem(name), operands[0]),
+    lambda operands, name: bound[name].run(operands),
+    lambda operands, name: bound[name].fake(operands[0]),
 )
 
 concatenate = _define("_concatenate(Tensor[] vectors) -> Tensor", torch.cat, torch.cat)
@@ -87,11 +101,3 @@ stored = _define(
 
 It copies nothing. Inductor itself does, for a reader that depends on them.
 """
-
-
-def _lower_stored(tensor: Any, strides: Sequence[int]) -> Any:
-    tensor.realize()
-    return tensor
-
-
-register_lowering(stored, type_promotion_kind=None)(_lower_stored)

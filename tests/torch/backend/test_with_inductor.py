@@ -15,16 +15,14 @@ from tests.support.compiling import Block, compiled_like_torch, ran, store_fused
 
 @pytest.fixture
 def misfits(monkeypatch):
-    """Each operand that came in another layout than its kernel's, or misaligned."""
+    """Each address that Inductor's code passed misaligned."""
 
-    def run(kernel, operands, **options):
-        for tensor, (name, fits) in zip(operands, kernel._inputs, strict=True):
-            if tensor.data_ptr() % 64 or not fits(tensor.stride()):
-                found.append(name)
-        return original(kernel, operands, **options)
+    def launch(kernel, addresses, owners):
+        found.extend(address for address in addresses if address % 64)
+        return original(kernel, addresses, owners)
 
-    found, original = [], TensorKernel.run
-    monkeypatch.setattr(TensorKernel, "run", run)
+    found, original = [], TensorKernel.launch
+    monkeypatch.setattr(TensorKernel, "launch", launch)
     return found
 
 
@@ -36,8 +34,8 @@ def test_inference_copies_nothing_between_our_kernels_and_has_torchs_strides(ses
     assert sum(ran().values()) == 8 and not misfits
     # For the scales with the first weights, for the other 3x3 weight, and for the output.
     assert code.count("async_compile.cpp_pybinding(") == 3
-    assert "convtune._stored.default(" not in code and "extern_kernels.convolution(" not in code
-    assert code.count("_concatenate.default([") == 1
+    assert "= torch.ops.convtune." not in code and "extern_kernels.convolution(" not in code
+    assert code.count("torch.cat([") == 1
 
 
 def test_a_training_step_saves_its_tensors_channels_last(sessions, misfits):
