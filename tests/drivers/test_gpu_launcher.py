@@ -16,6 +16,8 @@ from convtune.drivers.cuda import gpu_launcher
 HOPPER = OFFLINE_TARGETS["sm_90"]
 PTX = ".version 7.8\n.target sm_90\n.entry f() {}"
 CODE = binary_compiler.compile_launch(Launch(Binary(PTX, "f", (32, 2), 48)), HOPPER)
+TENSOR_MAP = {"kind": "tensor_map", "buffer": "x", "dtype": "fp16", "itemsize": 2, "offset": 0}
+TENSOR_MAP |= {"shape": [9, 24], "strides": [8, 1], "box": [8, 8], "steps": None, "swizzle": 0}
 
 
 class Library:
@@ -50,6 +52,36 @@ def test_a_launch_has_its_sizes_stream_and_arguments(cuda):
     assert ctypes.c_int32.from_address(block[1]).value == 7
 
 
+def test_each_binding_keeps_its_own_pointers_and_tensor_maps(cuda):
+    def encode(descriptor, data_type, rank, base, *rest):
+        assert ctypes.addressof(descriptor) % 128 == 0
+        descriptor.raw = bytes(base) * 16
+
+    cuda.cuTensorMapEncodeTiled = encode
+    maps = [TENSOR_MAP, TENSOR_MAP | {"buffer": "w", "offset": 8}]
+    parameters = [pointer_parameter("y", 4), maps[0], value_parameter("i64", 7), maps[1]]
+    launcher = gpu_launcher.Launcher(CODE.image, CODE.metadata, parameters, (1,))
+    bound = {at: launcher.bind({"x": at, "w": 2 * at, "y": 3 * at}) for at in (2**40, 2**41)}
+    for at in [*bound] * 2:
+        bound[at](0)
+        block = cuda.calls["cuLaunchKernelEx"][2]
+        found = [ctypes.c_uint64.from_address(each).value for each in block]
+        assert found == [3 * at + 4, at, 7, 2 * at + 16]
+
+
+def test_the_context_is_entered_only_where_another_is_current(cuda):
+    def setting(handle):
+        return lambda context, *rest: setattr(context._obj, "value", handle[0])
+
+    cuda.cuDevicePrimaryCtxRetain, cuda.cuCtxGetCurrent = setting([5]), setting(current := [5])
+    enqueue = gpu_launcher.Launcher(CODE.image, CODE.metadata, [], (1,)).bind({})
+    entered = ["cuCtxPushCurrent_v2", "cuLaunchKernelEx", "cuCtxPopCurrent_v2"]
+    for current[0], expected in (5, ["cuLaunchKernelEx"]), (6, entered), (None, entered):
+        cuda.calls.clear()
+        enqueue(0)
+        assert list(cuda.calls) == expected
+
+
 def test_a_fill_is_a_memset_on_the_stream(cuda):
     code = fill_code(Fill("y", 1), Workspace(DType.FP16, 2**33), HOPPER)
     gpu_launcher.Filler(code.metadata, [pointer_parameter("y")])({"y": 2**40}, 9)
@@ -65,9 +97,7 @@ def test_bad_ptx_is_told_from_a_failing_card(cuda):
 
 
 def test_a_tensor_map_that_the_driver_refuses_is_told_from_a_failing_card(cuda):
-    overlapping = {"kind": "tensor_map", "buffer": "x", "dtype": "fp16", "itemsize": 2, "offset": 0}
-    overlapping |= {"shape": [9, 24], "strides": [8, 1], "box": [8, 8], "steps": None, "swizzle": 0}
-    launcher = gpu_launcher.Launcher(CODE.image, CODE.metadata, [overlapping], (1,))
+    launcher = gpu_launcher.Launcher(CODE.image, CODE.metadata, [TENSOR_MAP], (1,))
     for status, kind in (1, gpu_launcher.DescriptorError), (700, gpu_launcher.DeviceError):
         cuda.statuses["cuTensorMapEncodeTiled"] = status
         with pytest.raises(gpu_launcher.DeviceError) as raised:

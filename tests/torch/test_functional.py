@@ -44,6 +44,24 @@ def layer(store_winners):
     return arguments
 
 
+def test_operands_of_one_shape_may_change_their_strides_between_calls(layer, calls):
+    def with_gaps(tensor):
+        return torch.stack([tensor.detach()] * 2, -1)[..., 0].requires_grad_()
+
+    for gapped in None, 0, 1, 2, None:
+        arguments = [with_gaps(each) if at == gapped else each for at, each in enumerate(layer)]
+        assert_same(results(ours.conv2d, *arguments), results(F.conv2d, *arguments))
+    assert calls == dict.fromkeys(EACH_ONCE, 5)
+
+
+def test_a_tensor_that_is_its_own_filter_is_planned_once(store_winners, calls, monkeypatch):
+    store_winners(F.conv2d, tensor := integers(2, 3, 4, 4), tensor)
+    for _ in range(2):
+        assert_same(results(ours.conv2d, tensor, tensor), results(F.conv2d, tensor, tensor))
+        monkeypatch.setattr("convtune.torch.plans._make_plan", None)
+    assert calls == dict.fromkeys(EACH_ONCE, 2)
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("directions", [["fwd", "bwd", "wrw"], ["fwd"], ["bwd"], ["wrw"], []])

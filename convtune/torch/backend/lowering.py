@@ -30,6 +30,8 @@ class _Launch(ir.ExternKernelOut):  # type: ignore[misc]
     def codegen(self, wrapper: Any) -> None:
         buffers = [*self.inputs[: self._operand_count], self, *self.inputs[self._operand_count :]]
         addresses, owners = zip(*map(_address_and_owner, buffers), strict=True)
+        if self.get_name() in V.graph.removed_buffers:  # Only the statistics are read.
+            wrapper.writeline(wrapper.make_buffer_allocation(self))
         self.codegen_comment(wrapper, "convtune")
         wrapper.writeline(
             f"{self.get_kernel_name()}(({', '.join(addresses)}), {', '.join(owners)})"

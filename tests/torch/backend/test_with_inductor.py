@@ -31,6 +31,8 @@ def test_inference_copies_nothing_between_our_kernels_and_has_torchs_strides(ses
     with torch.no_grad():
         compiled, (code,) = run_and_get_code(compiled_like_torch, model, images)
         assert compiled(images).stride() == model(images).stride()
+        with ours.disabled():
+            torch.testing.assert_close(compiled(images), model(images))
     assert sum(ran().values()) == 8 and not misfits
     # For the scales with the first weights, for the other 3x3 weight, and for the output.
     assert code.count("async_compile.cpp_pybinding(") == 3
@@ -43,6 +45,25 @@ def test_a_training_step_saves_its_tensors_channels_last(sessions, misfits):
     compiled_like_torch(model, torch.randn(2, 4, 6, 6, requires_grad=True), tolerance=1e-3)
     assert ran() == {"fwd bias,stats": 1, "fwd bias": 1, "bwd": 2, "wrw": 2} and not misfits
     assert {each.problem.x_layout for each in ours.choices()} == {"NHWGC"}
+
+
+def test_inductor_allocates_a_real_kernels_statistics_and_workspace(monkeypatch):
+    pytest.importorskip("iree.compiler")
+    monkeypatch.setattr("convtune.torch.backend.choosing._LAUNCH_US", 1e9)
+
+    def model(x, w):
+        first = F.conv2d(x[2:], w, padding=1)
+        second = F.conv2d(first, w, padding=1)
+        return [torch.var_mean(each, (0, 2, 3), correction=0) for each in (first, second)]
+
+    x, w = (torch.randn(n, 8, 3, 3).to(memory_format=torch.channels_last) for n in (4, 8))
+    options = {"solver": "vector", "max_trials": 1}
+    compiled, (code,) = run_and_get_code(lambda: compiled_like_torch(model, x, w, options=options))
+    misaligned = torch.randn(x.numel() + 4)[4:].as_strided(x.shape, x.stride())
+    for each in x.neg_(), x.neg_(), misaligned:
+        torch.testing.assert_close(compiled(each, w), model(each, w), rtol=1e-4, atol=1e-4)
+    assert [(each.problem.epilogue, each.calls) for each in ours.choices()] == [(("stats",), 8)]
+    assert "torch.uint8)" in code and f".data_ptr() + {x[:2].nbytes}," in code
 
 
 def layer(x, w, b):
