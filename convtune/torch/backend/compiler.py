@@ -68,7 +68,7 @@ def _inductor_options(mode: str) -> dict[str, Any]:
     known = list_mode_options()
     if not isinstance(mode, str) or mode not in known:
         raise InputError(f"unknown mode {mode!r}; {suggestion(str(mode), known)}")
-    return dict(known[mode])
+    return {**known[mode], **lowering.NEEDED_OPTIONS}
 
 
 def _raise(error: InputError, *arguments: Any) -> None:

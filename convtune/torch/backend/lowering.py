@@ -14,6 +14,9 @@ from torch._inductor.virtualized import V
 from convtune.torch.backend import operators
 from convtune.torch.kernels import Buffer
 
+NEEDED_OPTIONS = {"cpp_wrapper": False, "fx_wrapper": False}
+"""Only Inductor's Python wrapper can make these calls."""
+
 
 class _Launch(ir.ExternKernelOut):  # type: ignore[misc]
     """Its own buffer is the result. It fills the statistics and the workspace in place."""
@@ -51,10 +54,6 @@ def _address_and_owner(buffer: Any) -> tuple[str, str]:
     return f"{owner}.data_ptr()" + (f" + {offset}" if offset else ""), owner
 
 
-def _writes_python() -> bool:
-    return not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
-
-
 def _layout(device: Any, buffer: Buffer) -> Any:
     shape, strides = map(convert_shape_to_inductor, (buffer.shape, buffer.strides))
     return ir.FixedLayout(device, buffer.dtype, shape, strides)
@@ -62,8 +61,6 @@ def _layout(device: Any, buffer: Buffer) -> Any:
 
 def _kernel(operands: Sequence[Any], name: str) -> Any:
     """Inductor has laid the operands out as the node's `eager_input_vals` are."""
-    if not _writes_python():
-        return lowering.fallback_handler(operators.kernel, False)(operands, name)
     kernel, device = operators.bound[name], operands[0].get_device()
     result, *others = kernel.written
     inputs = [ir.ExternKernel.realize_input(each) for each in operands]
@@ -76,8 +73,6 @@ def _kernel(operands: Sequence[Any], name: str) -> Any:
 
 
 def _concatenate(vectors: Sequence[Any]) -> Any:
-    if not _writes_python():
-        return lowering.fallback_handler(operators.concatenate, False)(vectors)
     joined = Buffer((sum(each.get_numel() for each in vectors),), (1,), vectors[0].get_dtype())
     inputs = [ir.ExternKernel.realize_input(each) for each in vectors]
     layout = _layout(vectors[0].get_device(), joined)
