@@ -1,6 +1,7 @@
 """Tunes ResNet-50's forward layers, but for the first, in fp16 and in the 8-bit types.
 
-fp8 has an fp8 result and the `scale` step. int8 has an i32 result, and takes the 3x3 layers.
+fp8 has an fp8 result and the `scale` step, and is also timed in cuDNN's graph API, which needs
+nvidia-cudnn-frontend. int8 has an i32 result, and takes the 3x3 layers.
 """
 
 import argparse
@@ -14,6 +15,8 @@ from convtune.core.case import Case
 from convtune.core.dtypes import DType
 from convtune.core.problem import Direction, Problem
 from convtune.formats import read_case, write_case
+
+TARGETS = {("fp8", "cuDNN's fp8"): 1.3, ("fp8", "fp16"): 1.4, ("int8", "fp16"): 1.3}
 
 
 def variants(fp16: Problem) -> dict[str, Problem]:
@@ -32,22 +35,31 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", type=int, default=1, help="take only every so many layers")
     options, tune_flags = parser.parse_known_args()
+    from cudnn_graphs import cudnn_times
+
     layers = [variants(each) for each in forward_layers()[:: options.every]]
     flags = [f"--conv-config={write_case(Case(each))}" for at in layers for each in at.values()]
     with cold_start():
         run = convtune("tune", *flags, *tune_flags)
-    best = {read_case(each["conv_config"]).problem: each["best"] for each in run.problems}
+    ours = {
+        read_case(each["conv_config"]).problem: each["best"]["time_us"]
+        for each in run.problems
+        if each["best"]
+    }
+    cudnn = cudnn_times([layer["fp8"] for layer in layers])
 
-    ratios: dict[str, list[float]] = {"fp8": [], "int8": []}
+    rows = []
     for layer in layers:
-        times = {name: best[each]["time_us"] for name, each in layer.items() if best[each]}
+        times = {name: ours[each] for name, each in layer.items() if each in ours}
+        times |= {"cuDNN's fp8": cudnn[layer["fp8"]]} if layer["fp8"] in cudnn else {}
         print(layer["fp16"], *(f"{name} {us:.1f} us" for name, us in times.items()), sep="  ")
-        for name in ratios.keys() & times.keys():
-            ratios[name].append(times["fp16"] / times[name])
-    for name, each in ratios.items():
-        if each:
-            mean = statistics.geometric_mean(each)
-            print(f"{name} over fp16: {mean:.2f} on {len(each)} layers, lowest {min(each):.2f}")
+        rows.append(times)
+    for (fast, slow), target in TARGETS.items():
+        if ratios := [row[slow] / row[fast] for row in rows if {fast, slow} <= row.keys()]:
+            print(
+                f"{fast} over {slow}: {statistics.geometric_mean(ratios):.2f} on {len(ratios)}"
+                f" layers, lowest {min(ratios):.2f}, target {target}"
+            )
     failures = sum(trial["status"] not in ("pass", "invalid") for trial in run.trials)
     print(f"{run.problems[0]['device']}: {len(run.trials)} configs, {failures} failed")
     return 1 if failures else 0
