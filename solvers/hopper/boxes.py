@@ -32,7 +32,9 @@ def axes_with_taps(pixel_axes: tuple[PixelAxis, ...], backward: bool) -> tuple[T
 
 def _forward(axis: Axis, tap_stride: int) -> TiledAxis:
     phase = Phase(axis.filter, 0, -axis.pad_before)
-    return TiledAxis(axis.out, axis.size, axis.stride, axis.dilation, tap_stride, (phase,))
+    return TiledAxis(
+        axis.out, axis.size, axis.out, axis.stride, axis.dilation, tap_stride, (phase,)
+    )
 
 
 def _backward(axis: Axis, tap_stride: int) -> TiledAxis:
@@ -46,6 +48,7 @@ def _backward(axis: Axis, tap_stride: int) -> TiledAxis:
     return TiledAxis(
         positions=ceil_div(axis.size, axis.stride),
         source_size=axis.out,
+        result_size=axis.size,
         stride=1,
         spacing=steps.outputs,
         tap_step=-steps.taps * tap_stride,

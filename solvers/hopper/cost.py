@@ -11,6 +11,7 @@ from convtune.solvers.shared.arithmetic import ceil_div
 from convtune.solvers.shared.packing import Packing
 
 _CACHE_LINE_BYTES = 128
+_EXPONENTIAL_STEPS = frozenset(("sigmoid", "silu", "gelu", "gelu_tanh"))
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Rates:
     promotion: float = 100
     """A guess, not fitted: the wait for a stage's last product."""
     chunk: float = 50
+    chunk_moments: float = 250
+    chunk_exponentials: float = 650
     job: float = 100
     launch: float = 3000
     crowded_launch: float = 1400
@@ -72,7 +75,7 @@ def estimate_cycles(
     if pipeline.promotes and pipeline.team_size == 1:
         # No other warpgroup multiplies meanwhile.
         multiplying += stages * (rates.promotion + pipeline.a_tiles * pipeline.block_n / 2)
-    epilogue = rates.job + pipeline.job_chunks * rates.chunk
+    epilogue = rates.job + pipeline.job_chunks * _chunk_cycles(problem, plan, rates)
     own_jobs = ceil_div(jobs, pipeline.teams)
     one_team = own_jobs * ((multiplying + b_tiles * rates.stage) / jobs + epilogue)
 
@@ -90,6 +93,14 @@ def estimate_cycles(
     steady = sum(limit**rates.sharpness for limit in limits) ** (1 / rates.sharpness)
     last_store = job_bytes / rates.store_bytes
     return float(rates.launch + steady + last_store + _repacking(problem, operands, plan, rates))
+
+
+def _chunk_cycles(problem: Problem, plan: Plan, rates: Rates) -> float:
+    """The rates of the epilogue's steps are for 64 columns."""
+    steps = rates.chunk_moments if plan.pipeline.takes_moments else 0
+    if plan.schedule.splits == 1 and _EXPONENTIAL_STEPS.intersection(problem.epilogue):
+        steps += rates.chunk_exponentials
+    return rates.chunk + steps * plan.pipeline.store_columns / 64
 
 
 def _stages_of_busiest(problem: Problem, plan: Plan, tiles: int) -> float:
@@ -152,4 +163,9 @@ def _repacking(problem: Problem, operands: Operands, plan: Plan, rates: Rates) -
             cycles += rates.launch + moved / rates.memory_bytes
     if plan.makes_false_nans:
         cycles += rates.launch
+    if plan.pipeline.takes_moments:
+        channels = problem.groups * problem.result.size("C")
+        cycles += 3 * plan.shares * channels * PARTIAL_BYTES / rates.partial_bytes
+    elif "stats" in problem.epilogue:
+        cycles += rates.launch + problem.result.nbytes / rates.memory_bytes
     return cycles

@@ -12,7 +12,7 @@ from convtune.solvers.hopper.operands import Operands, has_filter_transposed, mu
 from convtune.solvers.hopper.plan import A_TILE_ROWS, Plan
 from convtune.solvers.hopper.planning import REGISTERS, a_role
 from convtune.solvers.igemm.repair import with_alarms, with_repair
-from convtune.solvers.igemm.statistics import with_statistics
+from convtune.solvers.igemm.statistics import with_shares, with_statistics
 from convtune.solvers.shared.epilogue import Epilogue, with_epilogue
 from convtune.solvers.shared.repack import Pieces, Pointers, with_copies
 
@@ -31,7 +31,7 @@ def build_kernel(problem: Problem, operands: Operands, plan: Plan, target: Targe
     kernel = with_copies(problem, target, main, operands.packings, plan.schedule.splits, widened)
     if plan.makes_false_nans:
         kernel = with_repair(kernel, problem, target, plan.pipeline.warpgroups)
-    return with_statistics(kernel, problem, target)
+    return with_statistics(kernel, problem, target, plan.shares)
 
 
 def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Pointers) -> Launch:
@@ -89,7 +89,8 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
     if "add" in pipeline.operands:
         fused["add"] = replace(result, buffer=buffers["add"].buffer)
     epilogue = Epilogue.of(problem) if plan.schedule.splits == 1 else Epilogue()
-    return with_alarms(with_epilogue(launch, epilogue, fused), plan.makes_false_nans)
+    launch = with_shares(with_epilogue(launch, epilogue, fused), pipeline.takes_moments)
+    return with_alarms(launch, plan.makes_false_nans)
 
 
 def _pixel_axes(operands: Operands, plan: Plan, role: Role, channels: int) -> list[_MapAxis]:

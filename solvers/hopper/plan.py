@@ -45,6 +45,7 @@ class TiledAxis:
 
     positions: int
     source_size: int
+    result_size: int
     stride: int
     spacing: int
     tap_step: int
@@ -62,6 +63,11 @@ class TiledAxis:
     @property
     def phase_count(self) -> int:
         return len(self.phases)
+
+    @property
+    def cuts_boxes(self) -> bool:
+        """Whether the result may end within a box, and not only between two."""
+        return self.box > 1 and self.result_size % (self.box * self.phase_count) > 0
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,8 @@ class Pipeline:
     """B tiles arrive with the summed axis fastest."""
     operands: tuple[str, ...]
     """Of the epilogue, if this launch applies it."""
+    takes_moments: bool
+    """Whether this launch also does the first half of the `stats` step."""
 
     @property
     def team_size(self) -> int:
@@ -186,7 +194,8 @@ class Pipeline:
     def consumer_registers(self) -> int:
         """What each thread needs at least."""
         sums = self.a_tiles * self.block_n // 2
-        return sums * (2 if self.promotes else 1) + _REGISTERS_BESIDE_SUMS
+        moments = self.block_n // 16 if self.takes_moments else 0
+        return sums * (2 if self.promotes else 1) + moments + _REGISTERS_BESIDE_SUMS
 
     @property
     def shared_bytes(self) -> int:
@@ -221,6 +230,11 @@ class Schedule:
     def jobs(self) -> int:
         return self.tiles * self.phases
 
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether all the jobs of a program have the same channels of the result."""
+        return self.groups == 1 and not self.rows_first and self.programs % self.column_blocks == 0
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -237,3 +251,17 @@ class Plan:
     @property
     def rank(self) -> int:
         return len(self.axes)
+
+    @property
+    def box_strides(self) -> tuple[int, ...]:
+        """The rows of an A tile from one pixel to the next, along each axis."""
+        boxes = [along.box for along in self.axes]
+        return tuple(prod(boxes[axis + 1 :]) for axis in range(self.rank))
+
+    @property
+    def shares(self) -> int:
+        """Of a channel's moments. A warpgroup leaves one in all, or else one for each job."""
+        pipeline, schedule = self.pipeline, self.schedule
+        if schedule.keeps_columns:
+            return schedule.programs // schedule.column_blocks * pipeline.warpgroups
+        return schedule.row_tiles * schedule.phases * pipeline.team_size

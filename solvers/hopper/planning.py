@@ -107,10 +107,14 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
     if is_weights:
         makes_false_nans = overhang_reads_source(axes, run, halo.axis)
     else:
-        height = problem.axes[-2]
-        makes_false_nans = config.fold == "rows" and height.filter % height.stride > 0
-        makes_false_nans &= not pipeline.is_integer
+        makes_false_nans = _folds_in_false_nans(problem, config)
     return Plan(pipeline, schedule, axes, channel_blocks, summed_parts, makes_false_nans)
+
+
+def _folds_in_false_nans(problem: Problem, config: HopperConfig) -> bool:
+    height = problem.axes[-2]
+    has_spare_rows = config.fold == "rows" and height.filter % height.stride > 0
+    return has_spare_rows and not problem.factor_type.is_integer
 
 
 def _check_config(problem: Problem, config: HopperConfig) -> None:
@@ -147,6 +151,7 @@ def _pipeline(
     target: Target,
 ) -> Pipeline:
     dtype = multiplied_type(problem)
+    stores_final_values = config.splits == 1 and not _folds_in_false_nans(problem, config)
     shape = Pipeline(
         warpgroups=config.warpgroups,
         teams=2 if config.ping_pong else 1,
@@ -165,6 +170,7 @@ def _pipeline(
         transposed_a=problem.direction is Direction.WRW,
         transposed_b=problem.direction is Direction.FWD or has_filter_transposed(problem),
         operands=Epilogue.of(problem).operands if config.splits == 1 else (),
+        takes_moments="stats" in problem.epilogue and stores_final_values,
     )
     if shape.promotes and shape.halo.b_tiles * shape.block_k > MAX_NARROW_TERMS:
         raise InvalidConfigError(f"a stage may sum at most {MAX_NARROW_TERMS} products of {dtype}")

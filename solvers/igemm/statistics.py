@@ -1,9 +1,12 @@
-"""The `stats` step of every GPU solver: two launches over the result as it was stored.
+"""The `stats` step of every GPU solver.
 
-Deviations from a channel's first value are summed in fp64, in a fixed order. So a large mean
-cancels nothing, and no square overflows.
+A channel's pixels are dealt into *shares*. Each has a count, a mean, and the sum of the squared
+deviations from that. A main launch may leave them as it stores; otherwise a pass over the result
+does. A last launch combines them in a fixed order. Both launches here sum in fp64, about a pivot
+that is one of the values, so a large mean cancels nothing.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import triton
@@ -17,16 +20,18 @@ from convtune.solvers.igemm.indexing import Access, Affine, Index, Matrices
 from convtune.solvers.igemm.tiles import locate
 from convtune.solvers.shared.arithmetic import ceil_div, next_power_of_2
 from convtune.solvers.shared.card import can_overlap_launches, ranked_as
+from convtune.solvers.shared.epilogue_kernels import store_share
 from convtune.solvers.shared.overlap import follow_previous_launch
 
-_MOMENTS = Pointer("moments", DType.FP64)
+_SHARES = Pointer("shares", DType.FP64)
+_FUSED_SHARES = Pointer("shares", DType.FP32)
 _WARPS = 8
 _TILE_ELEMENTS = 4096
 _MAX_TILE_CHANNELS = 64
 _MAX_TILE_PIXELS = 1024
 _PROGRAMS_FOR_EACH_UNIT = 2
-_COMBINED_CHANNELS = 8
-_MAX_COMBINED_SPLITS = 256
+_COMBINED_CHANNELS = 4
+_MAX_COMBINED_SHARES = 512
 
 
 class _Tiles(NamedTuple):
@@ -42,30 +47,51 @@ class _Tiles(NamedTuple):
     overlaps: bool
 
 
-def with_statistics(kernel: Kernel, problem: Problem, target: Target) -> Kernel:
+class _Table(NamedTuple):
+    """The shares of every channel. A program combines `height` by `width` of them at a time."""
+
+    shares: int
+    channels: int
+    pixels: int
+    height: int
+    width: int
+
+
+def with_shares(launch: Launch, is_wanted: bool) -> Launch:
+    """Gives the source's next run-time argument, `shares`: their workspace, or None."""
+    if is_wanted:
+        return replace(launch, arguments={**launch.arguments, "shares": _FUSED_SHARES})
+    return replace(launch, constants={**launch.constants, "shares": None})
+
+
+def with_statistics(
+    kernel: Kernel, problem: Problem, target: Target, fused_shares: int = 0
+) -> Kernel:
+    """`fused_shares` is how many each channel gets, if one of the launches takes `shares`."""
     if "stats" not in problem.epilogue:
         return kernel
-    tiles = _cut_into_tiles(problem, target)
-    operands = {"result": Pointer(problem.result_role, problem.result.dtype), "moments": _MOMENTS}
+    tiles, launches = _cut_into_tiles(problem, target), list(kernel.launches)
     options = {"num_warps": _WARPS, "num_stages": 1, "launch_pdl": tiles.overlaps}
-    grid = (ceil_div(tiles.channels, tiles.width) * tiles.splits,)
-    summing = Launch(sum_moments, operands, grid, {"tiles": tiles}, options, "sum_moments")
+    shares, count = _FUSED_SHARES, fused_shares
+    if not any("shares" in launch.arguments for launch in launches):
+        shares, count = _SHARES, tiles.splits
+        operands = {"result": Pointer(problem.result_role, problem.result.dtype), "shares": shares}
+        grid = (ceil_div(tiles.channels, tiles.width) * tiles.splits,)
+        launches += [Launch(sum_moments, operands, grid, {"tiles": tiles}, options, "sum_moments")]
+    height = min(next_power_of_2(count), _MAX_COMBINED_SHARES)
     combining = Launch(
         combine_moments,
-        operands | {name: Pointer(name, DType.FP32) for name in ("mean", "variance")},
-        grid=(ceil_div(tiles.channels, min(tiles.width, _COMBINED_CHANNELS)),),
+        {"shares": shares} | {name: Pointer(name, DType.FP32) for name in ("mean", "variance")},
+        grid=(ceil_div(tiles.channels, _COMBINED_CHANNELS),),
         constants={
-            "tiles": tiles,
-            "height": min(next_power_of_2(tiles.splits), _MAX_COMBINED_SPLITS),
-            "width": min(tiles.width, _COMBINED_CHANNELS),
+            "table": _Table(count, tiles.channels, tiles.pixels, height, _COMBINED_CHANNELS),
+            "overlaps": tiles.overlaps,
         },
         options=options,
         name="combine_moments",
     )
-    moments = Workspace(_MOMENTS.dtype, 2 * tiles.splits * tiles.channels)
-    return Kernel(
-        [*kernel.launches, summing, combining], {**kernel.workspaces, _MOMENTS.buffer: moments}
-    )
+    workspace = Workspace(shares.dtype, 3 * count * tiles.channels)
+    return Kernel([*launches, combining], {**kernel.workspaces, shares.buffer: workspace})
 
 
 def _cut_into_tiles(problem: Problem, target: Target) -> _Tiles:
@@ -99,14 +125,18 @@ def _cut_into_tiles(problem: Problem, target: Target) -> _Tiles:
 
 
 @triton.jit
-def sum_moments(result: tl.tensor, moments: tl.tensor, tiles: tl.constexpr) -> None:
-    """For each split and channel: the sum of the deviations, and that of their squares."""
+def sum_moments(result: tl.tensor, shares: tl.tensor, tiles: tl.constexpr) -> None:
+    """Each split is a share."""
     program = tl.program_id(0).to(tl.int64)
     channel_blocks: tl.constexpr = (tiles.channels + tiles.width - 1) // tiles.width
     split, first_channel = program // channel_blocks, program % channel_blocks * tiles.width
     if tiles.overlaps:
         follow_previous_launch()
-    pivot = _load_pivot(result, first_channel, tiles, tiles.width)
+    first, is_channel = locate(
+        tl.constexpr(tiles.first_pixel), split, split * 0, first_channel, 1, tiles.width
+    )
+    pivot = _as_pivot(tl.load(result + first, is_channel, other=0.0).to(tl.float32))
+    pixels = split * 0
     sums = tl.full((tiles.height, tiles.width), 0, tl.float64)
     squares = sums
     for block in range(split, (tiles.pixels + tiles.height - 1) // tiles.height, tiles.splits):
@@ -118,47 +148,44 @@ def sum_moments(result: tl.tensor, moments: tl.tensor, tiles: tl.constexpr) -> N
         deviations = tl.where(exists, values - pivot, 0)
         sums += deviations
         squares += deviations * deviations
-    channels = first_channel + tl.arange(0, tiles.width)
-    moments += 2 * split * tiles.channels + channels
-    tl.store(moments, tl.sum(sums, axis=0), channels < tiles.channels)
-    tl.store(moments + tiles.channels, tl.sum(squares, axis=0), channels < tiles.channels)
+        pixels += tl.minimum(tiles.pixels - first_pixel, tiles.height)
+    shift = tl.sum(sums, axis=0, keep_dims=True) / pixels
+    spread = tl.sum(squares, axis=0, keep_dims=True) - pixels * shift * shift
+    channels = first_channel + tl.arange(0, tiles.width)[None, :]
+    is_channel = channels < tiles.channels
+    store_share(shares, split, channels, is_channel, tiles.channels, pixels, pivot + shift, spread)
 
 
 @triton.jit
 def combine_moments(
-    result: tl.tensor,
-    moments: tl.tensor,
+    shares: tl.tensor,
     mean: tl.tensor,
     variance: tl.tensor,
-    tiles: tl.constexpr,
-    height: tl.constexpr,
-    width: tl.constexpr,
+    table: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
-    first_channel = tl.program_id(0) * width
-    channels = first_channel + tl.arange(0, width)[None, :]
-    if tiles.overlaps:
+    channels = tl.program_id(0) * table.width + tl.arange(0, table.width)[None, :]
+    is_channel = channels < table.channels
+    if overlaps:
         follow_previous_launch()
-    sums = tl.full((height, width), 0, tl.float64)
+    pivot = _as_pivot(tl.load(shares + table.channels + channels, is_channel, other=0))
+    sums = tl.full((table.height, table.width), 0, tl.float64)
     squares = sums
-    for first_split in range(0, tiles.splits, height):
-        splits = first_split + tl.arange(0, height)[:, None]
-        pointers = moments + 2 * splits * tiles.channels + channels
-        exists = (splits < tiles.splits) & (channels < tiles.channels)
-        sums += tl.load(pointers, exists, other=0)
-        squares += tl.load(pointers + tiles.channels, exists, other=0)
-    shift = tl.sum(sums, axis=0, keep_dims=True) / tiles.pixels
-    spread = tl.sum(squares, axis=0, keep_dims=True) / tiles.pixels - shift * shift
-    pivot = _load_pivot(result, first_channel, tiles, width)
-    tl.store(mean + channels, (pivot + shift).to(tl.float32), channels < tiles.channels)
-    tl.store(variance + channels, spread.to(tl.float32), channels < tiles.channels)
+    for first in range(0, table.shares, table.height):
+        share = first + tl.arange(0, table.height)[:, None]
+        pointers = shares + share.to(tl.int64) * (3 * table.channels) + channels
+        exists = (share < table.shares) & is_channel
+        pixels = tl.load(pointers, exists, other=0).to(tl.float64)
+        shifts = tl.load(pointers + table.channels, exists, other=0).to(tl.float64) - pivot
+        own_squares = tl.load(pointers + 2 * table.channels, exists, other=0).to(tl.float64)
+        sums += pixels * shifts
+        squares += pixels * shifts * shifts + own_squares
+    shift = tl.sum(sums, axis=0, keep_dims=True) / table.pixels
+    spread = tl.sum(squares, axis=0, keep_dims=True) / table.pixels - shift * shift
+    tl.store(mean + channels, (pivot + shift).to(tl.float32), is_channel)
+    tl.store(variance + channels, spread.to(tl.float32), is_channel)
 
 
 @triton.jit
-def _load_pivot(
-    result: tl.tensor, first_channel: tl.tensor, tiles: tl.constexpr, width: tl.constexpr
-) -> tl.tensor:
-    """Each channel's first value, or 0 if that is not finite."""
-    zero = first_channel * 0
-    offsets, exists = locate(tl.constexpr(tiles.first_pixel), zero, zero, first_channel, 1, width)
-    first = tl.load(result + offsets, exists, other=0.0).to(tl.float32)
-    return tl.where(tl.abs(first) < float("inf"), first, 0).to(tl.float64)
+def _as_pivot(values: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(values) < float("inf"), values, 0).to(tl.float64)

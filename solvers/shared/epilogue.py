@@ -23,7 +23,11 @@ class Epilogue:
     def of(cls, problem: Problem) -> "Epilogue":
         steps = steps_before_rounding(problem.epilogue)
         group_channels = problem.result.size("C")
-        return cls(steps, problem.groups * group_channels, group_channels) if steps else cls()
+        return (
+            cls(steps, problem.groups * group_channels, group_channels)
+            if problem.epilogue
+            else cls()
+        )
 
     @property
     def operands(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -20,6 +21,24 @@ def apply_steps(
     for position in tl.static_range(len(epilogue.steps)):
         sums = _apply_step(sums, scale, bias, add, epilogue, position)
     return sums
+
+
+@triton.jit
+def store_share(
+    shares: tl.tensor,
+    share: tl.tensor,
+    channels: tl.tensor,
+    exists: tl.tensor,
+    channel_count: tl.constexpr,
+    pixels: tl.tensor,
+    mean: tl.tensor,
+    squares: tl.tensor,
+) -> None:
+    """For `stats`: the moments of some of each channel's pixels. See `igemm/statistics.py`."""
+    shares += tl.cast(share, tl.int64) * (3 * channel_count) + channels
+    tl.store(shares, tl.cast(pixels, mean.dtype), exists)
+    tl.store(shares + channel_count, mean, exists)
+    tl.store(shares + 2 * channel_count, squares, exists)
 
 
 @triton.jit
@@ -45,18 +64,36 @@ def _apply_step(
     elif name == "leaky_relu":
         y = tl.where(x > 0, x, x * epilogue.steps[position].slope)
     elif name == "sigmoid":
-        y = 1 / (1 + tl.exp(-x))
+        y = _probability(x * -_LOG2_E)
     elif name == "silu":
-        y = x / (1 + tl.exp(-x))
+        y = x * _probability(x * -_LOG2_E)
     elif name == "gelu":
-        y = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
+        tail = _normal_tail(tl.abs(x))
+        y = x * tl.where(x > 0, 1 - tail, tail)
     elif name == "gelu_tanh":
         # (1 + tanh(u)) / 2 is the sigmoid of 2u, which neither cancels nor overflows to NaN.
-        y = x / (1 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
+        y = x * _probability(x * (-2.302208198144325 - 0.1029432395800235 * x * x))
     else:
         tl.static_assert(name == "hardswish")
         y = x * (_relu6(x + 3) * (1 / 6))
     return y
+
+
+@triton.jit
+def _probability(log2_odds_against: tl.tensor) -> tl.tensor:
+    """1 / (1 + 2^x). `exp2` and `rsqrt` are one instruction each, unlike `exp` and a division."""
+    root = tl.rsqrt(1 + tl.exp2(log2_odds_against))
+    return root * root
+
+
+@triton.jit
+def _normal_tail(x: tl.tensor) -> tl.tensor:
+    """The normal distribution's mass above x >= 0, to within 2^-21, for less than `erf` costs.
+
+    The polynomial is a minimax fit to its logarithm, weighted by the mass. It falls without end.
+    """
+    high = 0.00792014114 + x * (-0.000737418327 + x * (3.51645894e-05 - 1e-06 * x))
+    return tl.exp2(-1 + x * (-1.15112687 + x * (-0.459002153 + x * (-0.0531214448 + x * high))))
 
 
 @triton.jit

@@ -7,6 +7,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from convtune.solvers.shared.epilogue_kernels import apply_steps, load_operand
+from convtune.solvers.shared.epilogue_moments import (
+    merge_tile,
+    no_moments,
+    row_numbers,
+    store_moments,
+)
 from convtune.solvers.shared.epilogue_staging import (
     allocate_per_channel,
     fetch_per_channel,
@@ -42,6 +48,7 @@ def stem_forward(
     scale: gl.tensor,
     bias: gl.tensor,
     add: gl.tensor,
+    shares: gl.tensor,
     plan: gl.constexpr,
     epilogue: gl.constexpr,
 ) -> None:
@@ -58,6 +65,7 @@ def stem_forward(
     stage_per_channel(bias, biases, per_channel, 1)
     hopper.fence_async_shared()
     sync_threads()
+    moments = no_moments(plan.block_n)
     for strip in range(share.first_strip, share.end_strip):
         first_row, end_row = rows_of_strip(share, strip, plan)
         cursor = open_strip(x, strip, plan)
@@ -78,7 +86,23 @@ def stem_forward(
             row_biases = read_per_channel(bias, per_channel, 1, 0, plan.block_n, layout)
             staging.store(apply_steps(sums, row_scales, row_biases, added, epilogue).to(dtype))
             gl.store(y + row * plan.y.row + offsets, staging.load(y_layout(plan)), exists)
+            if shares is not None:
+                moments = _merge_strip_row(moments, staging, strip, plan)
             tiles = tiles[1:] + [upcoming]  # noqa: RUF005
+    if shares is not None:
+        store_moments(shares, share.number, moments, share.first_filter, plan.filters, plan.filters)
+
+
+@gluon.jit
+def _merge_strip_row(
+    moments: gl.tuple, staging: gl.shared_memory_descriptor, strip: gl.tensor, plan: gl.constexpr
+) -> Any:
+    if plan.columns % COLUMNS == 0:
+        columns, exists = gl.to_tensor(COLUMNS), None
+    else:
+        columns = gl.minimum(plan.columns - strip * COLUMNS, COLUMNS)
+        exists = row_numbers(COLUMNS) < columns
+    return merge_tile(moments, staging, columns, exists)
 
 
 @gluon.jit

@@ -51,7 +51,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Patch:
-    """A patch counts rows of x slowest, then pelements, then the elements of a run.
+    """A patch counts rows of x slowest, then planes, then the elements of a run.
 
     A run is a stretch of memory under one row of the filter. With channels last it holds them all.
     Otherwise each channel is a plane.
@@ -103,6 +103,8 @@ class Plan:
     max_programs: int
     operands: tuple[str, ...]
     """Of the epilogue."""
+    takes_moments: bool
+    """For its `stats` step."""
 
     @property
     def taps(self) -> int:
@@ -193,7 +195,8 @@ class Plan:
         if self.is_weights:
             return self.multiplied_width // 2 + tile + y_row + addresses + 48
         added = y_row if "add" in self.operands else 0
-        return self.block_n // 2 + (self.taps + 1) * tile + y_row + addresses + added + 20
+        moments = self.block_n // 16 + 12 if self.takes_moments else 0
+        return self.block_n // 2 + (self.taps + 1) * tile + y_row + addresses + added + moments + 20
 
     @property
     def shared_bytes(self) -> int:

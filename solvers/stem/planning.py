@@ -75,6 +75,7 @@ def make_plan(problem: Problem, config: StemConfig, target: Target) -> Plan:
         stages=config.stages,
         max_programs=config.waves * config.occupancy * target.compute_units,
         operands=Epilogue.of(problem).operands,
+        takes_moments="stats" in problem.epilogue,
     )
 
 

@@ -80,6 +80,32 @@ def test_hopper_takes_job_after_job(epilogue, store_buffers):
     check(HOPPER, problem, fields)
 
 
+@pytest.mark.parametrize(
+    ("direction", "wanted"),
+    [each for each in hopper_cases.FEATURES if each[0] is not Direction.WRW],
+    ids=str,
+)
+def test_hopper_counts_each_pixel_once_in_the_statistics(direction, wanted):
+    check(HOPPER, *hopper_cases.random_case(1, direction, wanted, epilogue=("bias", "stats")))
+
+
+@pytest.mark.parametrize(
+    ("fields", "launches"),
+    [
+        ({}, ["kernel", "combine_moments"]),
+        ({"splits": 2}, ["kernel", "sum_partials", "sum_moments", "combine_moments"]),
+    ],
+)
+def test_hopper_reads_the_result_again_only_if_it_stored_no_final_values(fields, launches):
+    problem = layer("fwd", 2, (128, 64), 8, 1, epilogue=("stats",))
+    kernel = HOPPER.kernel(
+        problem,
+        HOPPER.default_config(problem, hopper_cases.H200) | PLAIN_HOPPER | fields,
+        hopper_cases.H200,
+    )
+    assert [launch.name for launch in kernel.launches] == launches
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_stem_applies_every_operand(seed):
     problem, _ = stem_cases.random_case(seed, Direction.FWD)
@@ -122,6 +148,14 @@ def test_the_variance_survives_a_mean_of_ten_thousand_deviations(layout):
         "fwd", 3, (1, 70), 9, 1, dtype="fp32", layout=layout, epilogue=("bias", "stats")
     )
     check(IGEMM, problem, {}, drawn(problem) | {"bias": np.full(70, 40_000.0)})
+
+
+@pytest.mark.parametrize(("solver", "channels"), [(HOPPER, 16), (STEM, 3)])
+def test_fused_statistics_survive_a_mean_of_hundreds_of_deviations(solver, channels):
+    problem = layer("fwd", 5, (channels, 24), 13, 1, epilogue=("bias", "stats"))
+    operands = drawn(problem) | {"bias": np.full(24, 1900.0)}
+    operands["w"] = np.sign(operands["w"])
+    check(solver, problem, {}, operands)
 
 
 @pytest.mark.parametrize("solver", [IGEMM, HOPPER, STEM])

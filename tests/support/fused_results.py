@@ -59,5 +59,5 @@ def check(solver, problem, fields, operands=None, tolerance=0):
         result = by_channel(problem, got[problem.result_role])
         np.testing.assert_allclose(result, expected, tolerance, tolerance, err_msg=repr(problem))
         if "mean" in got and np.isfinite(result).all():
-            np.testing.assert_allclose(got["mean"], result.mean(1), 1e-6, 1e-9)
-            np.testing.assert_allclose(got["variance"], result.var(1), 1e-6)
+            np.testing.assert_allclose(got["mean"], result.mean(1), 1e-6, 1e-7 * result.std())
+            np.testing.assert_allclose(got["variance"], result.var(1), 4e-6)

@@ -5,7 +5,6 @@ that the Hopper solvers use, and takes no account of layouts.
 """
 
 import functools
-import math
 import random
 from types import FunctionType, SimpleNamespace
 from unittest import mock
@@ -92,12 +91,14 @@ def _stand_ins(block):
         minimum=lambda *values, propagate_nan=None: _as_value(np.minimum(*values)),
         maximum=lambda *values, propagate_nan=None: _as_value(np.maximum(*values)),
         where=lambda *values: _as_value(np.where(*values)),
-        exp=np.exp,
-        erf=np.vectorize(math.erf, [np.float32]),
+        abs=np.abs,
+        exp2=np.exp2,
+        rsqrt=lambda values: 1 / np.sqrt(values),
         static_assert=lambda holds: require(holds, "a static assertion fails"),
         arange=lambda start, end, layout=None: np.arange(start, end).view(Block),
         full=lambda shape, value, dtype, layout: np.full(shape, value, dtype).view(Block),
         convert_layout=lambda values, layout, assert_trivial=False: values,
+        cast=lambda value, dtype: value if dtype is np.int64 else np.float32(value),
         expand_dims=np.expand_dims,
         join=lambda *halves: np.stack(halves, axis=-1).view(Block),
         sum=lambda values, axis: _as_value(np.sum(values, axis)),

@@ -94,7 +94,7 @@ class Pointers:
 
     def store(self, values, mask):
         offsets, mask = self._checked(mask)
-        self.memory[offsets[mask]] = values[mask]
+        self.memory[offsets[mask]] = np.broadcast_to(values, mask.shape)[mask]
 
     def _checked(self, mask):
         offsets, mask = np.broadcast_arrays(self.offsets, np.asarray(mask, bool))

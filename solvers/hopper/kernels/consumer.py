@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from convtune.solvers.hopper.kernels.jobs import count_turns, job_of_turn
 from convtune.solvers.hopper.kernels.ring import Ring, release_previous, wait_until_full
+from convtune.solvers.hopper.kernels.statistics import end_share, start_share
 from convtune.solvers.hopper.kernels.storing import Staging, fetch_add, fetch_columns, store_sums
 from convtune.solvers.hopper.plan import A_TILE_ROWS
 from convtune.solvers.shared.epilogue_staging import stage_per_channel
@@ -28,6 +29,7 @@ def consume(
     scale: gl.tensor,
     bias: gl.tensor,
     add: tma.tensor_descriptor,
+    shares: gl.tensor,
     alarms: gl.tensor,
     a_ring: Ring,
     b_ring: Ring,
@@ -45,6 +47,7 @@ def consume(
     follow_previous_launch()
     stage = 0
     checksum = gl.to_tensor(0.0)
+    moments = start_share(pipeline)
     for turn in range(turns):
         job = job_of_turn(turn, plan)
         end = stage + direction.count_stages(job, plan)
@@ -66,13 +69,14 @@ def consume(
             _release_previous(a_ring, b_ring, end, 0, end > stage, pipeline)
             stage_per_channel(scale, scales, staging.per_channel, 2 * warpgroup)
             stage_per_channel(bias, biases, staging.per_channel, 2 * warpgroup + 1)
-            store_sums(
+            moments = store_sums(
                 result,
                 scale,
                 bias,
                 add,
                 staging,
                 sums,
+                moments,
                 job,
                 own_turn,
                 plan,
@@ -80,10 +84,15 @@ def consume(
                 direction,
                 warpgroup,
             )
+            if shares is not None and not plan.schedule.keeps_columns:
+                end_share(shares, moments, job, plan, epilogue, warpgroup)
+                moments = start_share(pipeline)
             if alarms is not None:
                 for a_tile in gl.static_range(len(sums)):
                     checksum += gl.sum(gl.sum(sums[a_tile], axis=1), axis=0)
         stage = end
+    if shares is not None and plan.schedule.keeps_columns:
+        end_share(shares, moments, job_of_turn(0, plan), plan, epilogue, warpgroup)
     if alarms is not None:
         alarm = alarms + gl.program_id(0) * pipeline.warpgroups + warpgroup
         gl.store(alarm, (checksum != checksum).to(gl.int8))

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from convtune.solvers.hopper.kernels.jobs import Job, in_result
 from convtune.solvers.hopper.kernels.ring import allocate_barriers, allocate_boxes, init_barrier
+from convtune.solvers.hopper.kernels.statistics import merge_box
 from convtune.solvers.hopper.plan import A_TILE_ROWS
 from convtune.solvers.shared.epilogue_kernels import apply_steps
 from convtune.solvers.shared.epilogue_staging import (
@@ -90,13 +91,15 @@ def store_sums(
     add: tma.tensor_descriptor,
     staging: Staging,
     sums: gl.tuple,
+    moments: gl.tuple,
     job: Job,
     own_turn: gl.tensor,
     plan: gl.constexpr,
     epilogue: gl.constexpr,
     direction: gl.constexpr,
     warpgroup: gl.constexpr,
-) -> None:
+) -> Any:
+    """Returns `moments`, with what was stored merged into them."""
     pipeline: gl.constexpr = plan.pipeline
     width: gl.constexpr = pipeline.store_columns
     layout: gl.constexpr = gl.NVMMADistributedLayout(
@@ -130,6 +133,10 @@ def store_sums(
             hopper.fence_async_shared()
             sync_threads()
             tma_store(result, place, buffer)
+            if pipeline.takes_moments:
+                # They go round, so that the next chunk's come first.
+                moments = moments[1:] + [merge_box(moments[0], buffer, place, plan)]  # noqa: RUF005
+    return moments
 
 
 @gluon.jit
