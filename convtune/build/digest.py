@@ -1,8 +1,8 @@
 """The digest of what is launched, to which a verdict belongs."""
 
+import functools
 import hashlib
 import re
-from collections.abc import Iterator
 
 from msgspec import msgpack
 
@@ -21,7 +21,7 @@ def program_digest(kernel: Executable, candidate: Candidate) -> str:
     if isinstance(kernel, Program):
         launched = [
             (
-                list(_without_debug_info(each.code.image)),
+                _without_debug_info(each.code.image),
                 each.code.metadata,
                 each.parameters,
                 each.grid,
@@ -38,12 +38,14 @@ def program_digest(kernel: Executable, candidate: Candidate) -> str:
     return hashlib.sha256(msgpack.encode((launched, kernel.workspaces, declared))).hexdigest()[:32]
 
 
-def _without_debug_info(image: bytes) -> Iterator[bytes]:
+@functools.lru_cache(maxsize=64)
+def _without_debug_info(image: bytes) -> list[bytes]:
     """A binary names its source's path, lines and date, which change with any comment."""
     sections = elf.Elf(image).sections if image.startswith(elf.MAGIC) else ()
     if not sections:
-        yield _PTX_FILE.sub(b"", image) if b"\0" not in image else image
-    for each in sections:
-        is_debug_info = "debug" in each.name and not each.is_loaded
-        if not is_debug_info and each.name not in _FOLLOW_DEBUG_INFO:
-            yield each.name.encode() + (each.content or str(each.size).encode())
+        return [_PTX_FILE.sub(b"", image) if b"\0" not in image else image]
+    return [
+        each.name.encode() + (each.content or str(each.size).encode())
+        for each in sections
+        if (each.is_loaded or "debug" not in each.name) and each.name not in _FOLLOW_DEBUG_INFO
+    ]

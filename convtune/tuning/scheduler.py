@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from convtune.core.case import Case
@@ -17,6 +18,7 @@ from convtune.execution.limits import require_room
 from convtune.execution.worker import DeviceLost, WorkerDied
 from convtune.tuning.result import ProblemResult
 from convtune.tuning.tasks import Task
+from convtune.tuning.trial_runner import Meanwhile
 
 _MAX_CLAIMED = 64
 # A kernel that takes its machine down must not work its way through a whole cluster.
@@ -76,7 +78,7 @@ class Scheduler:
             while self._await_work(client):
                 self._claim(client, tasks)
                 if tasks:
-                    self._perform(client, tasks.popleft())
+                    self._perform(client, tasks.popleft(), partial(self._claim, client, tasks))
         except DeviceLost as loss:
             self._give_back(client, loss)
 
@@ -118,10 +120,10 @@ class Scheduler:
                 return case
         return None
 
-    def _perform(self, client: DeviceClient, task: Task) -> None:
+    def _perform(self, client: DeviceClient, task: Task, claim: Meanwhile) -> None:
         claimed = self._claimed[client]
         try:
-            result = task.perform()
+            result = task.perform(meanwhile=claim)
         except UnavailableError as reason:
             self._require_alive(client)
             result = _refusal(claimed[0], client, reason)

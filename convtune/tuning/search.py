@@ -23,7 +23,7 @@ from convtune.tuning.planning import experience_of, plan_search
 from convtune.tuning.result import ProblemResult
 from convtune.tuning.standings import Key, Standings, key_of, time_of
 from convtune.tuning.strategy.plan import Plan, Step
-from convtune.tuning.trial_runner import TrialRunner, summarize
+from convtune.tuning.trial_runner import Meanwhile, TrialRunner, summarize
 from convtune.validation.validator import CHECKS_VERSION
 
 _MAX_LEADERS = 4
@@ -55,7 +55,7 @@ class Search:
         self._fastest_us = math.inf
         self.wanted = [*self._earlier, *self._opening_after({each.key for each in self._earlier})]
 
-    def perform(self) -> ProblemResult:
+    def perform(self, meanwhile: Meanwhile | None = None) -> ProblemResult:
         standings = self._standings
         for candidate in self._earlier:
             if trial := self._recall(candidate):
@@ -66,7 +66,7 @@ class Search:
         remaining = max(0, self._plan.planned - len(standings.all))
         self._context.observer.problem_started(self._case.problem, remaining)
         self._screen()
-        best = self._confirm_stored_winner() or self._choose_winner(changed)
+        best = self._confirm_stored_winner() or self._choose_winner(changed, meanwhile)
         if not standings.all:
             reason = self._resolver.why_invalid(self._default, self._target) or ""
             standings.tried[self._default.key] = self._runner.decline(self._default, reason)
@@ -236,7 +236,7 @@ class Search:
         is_repeat = trial.seed == candidate.seed and not self._settings.soak
         return Phase.UNCHANGED if is_sealed and is_repeat else Phase.STORED
 
-    def _choose_winner(self, changed: list[Candidate]) -> Trial | None:
+    def _choose_winner(self, changed: list[Candidate], meanwhile: Meanwhile | None) -> Trial | None:
         """The `changed` winners go, whatever times they once had. Under --retune all do."""
         retimed: set[Key] = set()
         while passing := list(filter(self._may_win, self._standings.passing())):
@@ -250,7 +250,7 @@ class Search:
                 retimed.update(map(key_of, finalists))
                 continue
             candidate = self._candidate(leader)
-            trial = self._runner.run_round(candidate, Phase.SOAK, leader)
+            trial = self._runner.run_round(candidate, Phase.SOAK, leader, meanwhile)
             if trial.status is Status.PASS:
                 beaten = self._solvers if self._settings.retune else [c.solver for c in changed]
                 self._save_winner(candidate, trial, [each.name for each in beaten])

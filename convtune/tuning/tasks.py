@@ -13,7 +13,7 @@ from convtune.store.records import ResultKey, StoredTrial
 from convtune.tuning.context import Context
 from convtune.tuning.result import ProblemResult
 from convtune.tuning.search import Search
-from convtune.tuning.trial_runner import TrialRunner, summarize
+from convtune.tuning.trial_runner import Meanwhile, TrialRunner, summarize
 
 
 class Task(Protocol):
@@ -21,7 +21,8 @@ class Task(Protocol):
     def wanted(self) -> Sequence[Candidate]:
         """What it expects to try, in order, so that compiling can start early."""
 
-    def perform(self) -> ProblemResult: ...
+    def perform(self, meanwhile: Meanwhile | None = None) -> ProblemResult:
+        """It may call `meanwhile` when the device will be busy for long."""
 
 
 class Check:
@@ -42,7 +43,7 @@ class Check:
             here = client.target.compute_units
             context.notes.note(f"a string from {case.num_cu} compute units runs here on {here}")
 
-    def perform(self) -> ProblemResult:
+    def perform(self, meanwhile: Meanwhile | None = None) -> ProblemResult:
         candidate, observer = self._candidate, self._context.observer
         observer.problem_started(candidate.problem, 1)
         runner = TrialRunner(self._context, self._client, self._save)
@@ -82,7 +83,7 @@ class CompileOnly:
         self._context, self._client, self._case = context, client, case
         self.wanted = task.wanted
 
-    def perform(self) -> ProblemResult:
+    def perform(self, meanwhile: Meanwhile | None = None) -> ProblemResult:
         runner = TrialRunner(self._context, self._client, lambda candidate, trial: trial)
         failed = [each for each in self.wanted if self._client.compile(each)]
         compiled = len(self.wanted) - len(failed)
@@ -102,8 +103,8 @@ class SearchThenCheck:
         self._search = Search(context, client, case)
         self.wanted = self._search.wanted
 
-    def perform(self) -> ProblemResult:
-        searched = self._search.perform()
+    def perform(self, meanwhile: Meanwhile | None = None) -> ProblemResult:
+        searched = self._search.perform(meanwhile)
         if not searched.best or searched.trials:
             return searched  # A new winner has just had all that `run` would give it.
         checked = Check(self._context, self._client, self._case).perform()

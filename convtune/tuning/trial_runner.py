@@ -3,7 +3,9 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from math import inf
 
 from convtune.build.candidate import Candidate, Outcome, Phase
@@ -24,6 +26,8 @@ _REPEATS = (Phase.TIME, Phase.STORED, Phase.UNCHANGED)
 
 Save = Callable[[Candidate, Trial], Trial]
 """Stores a trial, and returns it as it now stands."""
+Meanwhile = Callable[[], object]
+"""Work that needs no device, and may disturb a timing."""
 
 
 class TrialRunner:
@@ -35,9 +39,15 @@ class TrialRunner:
         self._capturer = TrialCapturer(context, client, self._repro)
         self.baseline_timings: list[float] = []
 
-    def run_round(self, candidate: Candidate, phase: Phase, earlier: Trial | None = None) -> Trial:
+    def run_round(
+        self,
+        candidate: Candidate,
+        phase: Phase,
+        earlier: Trial | None = None,
+        meanwhile: Meanwhile | None = None,
+    ) -> Trial:
         """One round. A pass keeps the time of `earlier`, the candidate's trial so far."""
-        return self._round(candidate, phase, earlier)[0]
+        return self._round(candidate, phase, earlier, inf, meanwhile)[0]
 
     def screen(self, candidate: Candidate, cutoff_us: float) -> Trial:
         """Its timing is cut short if it takes longer than `cutoff_us`."""
@@ -75,10 +85,15 @@ class TrialRunner:
         )
 
     def _round(
-        self, candidate: Candidate, phase: Phase, earlier: Trial | None, cutoff_us: float = inf
+        self,
+        candidate: Candidate,
+        phase: Phase,
+        earlier: Trial | None,
+        cutoff_us: float = inf,
+        meanwhile: Meanwhile | None = None,
     ) -> tuple[Trial, Outcome]:
         self._capturer.count(candidate, phase)
-        launched = self._launch(candidate, phase, None, cutoff_us)
+        launched = self._launch(candidate, phase, None, cutoff_us, meanwhile)
         program = launched.program
         outcome = replace(self._capturer.after_launch(candidate, launched), program=program)
         trial = self._trial(candidate, outcome)
@@ -100,14 +115,20 @@ class TrialRunner:
         return trial, outcome
 
     def _launch(
-        self, candidate: Candidate, phase: Phase, data_set: str | None, cutoff_us: float = inf
+        self,
+        candidate: Candidate,
+        phase: Phase,
+        data_set: str | None,
+        cutoff_us: float = inf,
+        meanwhile: Meanwhile | None = None,
     ) -> Outcome:
         refusal = self._client.load(candidate) or self._capturer.before_launch(candidate)
         # Only now, since loading may have started a new process, which read the solver anew.
         program = self._client.identify(candidate)
         if not refusal or refusal.status is not Status.INVALID:
             self._context.log.starting(candidate.conv_config, self._client.target)
-        outcome = refusal or self._client.examine(candidate, phase, data_set, cutoff_us)
+        examine = partial(self._client.examine, candidate, phase, data_set, cutoff_us)
+        outcome = refusal or _beside(examine, meanwhile)
         return replace(outcome, program=program, was_launched=not refusal)
 
     def _report(self, candidate: Candidate, trial: Trial, outcome: Outcome) -> Trial:
@@ -155,6 +176,15 @@ class TrialRunner:
     def _repro(self, candidate: Candidate) -> str:
         solver = self._context.resolver.registry.named(candidate.solver.name)
         return repro_command(candidate, solver, self._client.target.kind, self._context.settings)
+
+
+def _beside(examine: Callable[[], Outcome], meanwhile: Meanwhile | None) -> Outcome:
+    if not meanwhile:
+        return examine()
+    with ThreadPoolExecutor(1, thread_name_prefix="convtune-device") as thread:
+        outcome = thread.submit(examine)
+        meanwhile()
+        return outcome.result()
 
 
 def summarize(timings: Sequence[float]) -> tuple[float | None, float | None]:

@@ -18,6 +18,7 @@ from convtune.execution.worker import DeviceLost
 from convtune.tuning import session
 from convtune.tuning.result import ProblemResult
 from convtune.tuning.scheduler import Scheduler
+from convtune.tuning.search import Search
 from tests.support.command import FAULTS, SMALL
 from tests.support.stored_results import problem
 
@@ -46,7 +47,8 @@ def schedule(cases, clients, has_begun=lambda client, case: False):
     finished, lost = [], []
 
     def make_task(client, case):
-        def perform():
+        def perform(meanwhile):
+            meanwhile()
             client.perform(case)
             return ProblemResult(case.problem, reason=client.name)
 
@@ -174,3 +176,26 @@ def test_every_usable_gpu_gets_problems_of_its_own(cards, capsys):
 def test_a_named_gpu_or_a_lone_problem_opens_one_card(cards, device, problems, used):
     assert convtune.run(WORKLOAD[:problems], device=device, **RIGHT).exit_code == 0
     assert list(cards) == used
+
+
+def test_later_problems_are_planned_while_a_winner_is_soaked(monkeypatch):
+    events, plan, examine = [], Search.__init__, DeviceClient.examine
+    planned = threading.Condition()
+
+    def planning(search, *arguments):
+        plan(search, *arguments)
+        with planned:
+            events.append("planned")
+            planned.notify()
+
+    def examining(client, candidate, phase, *arguments):
+        if phase == "soak" and "soaked" not in events:
+            with planned:
+                planned.wait_for(lambda: len(events) > 2, timeout=30)
+                events.append("soaked")
+        return examine(client, candidate, phase, *arguments)
+
+    monkeypatch.setattr(Search, "__init__", planning)
+    monkeypatch.setattr(DeviceClient, "examine", examining)
+    assert convtune.tune(WORKLOAD, **RIGHT, jobs=1, soak=8).exit_code == 0
+    assert events == ["planned"] * 3 + ["soaked", "planned"]
