@@ -132,7 +132,8 @@ class DeviceWorker:
                     built if isinstance(built, Program) else make_kernel(candidate, solver, target)
                 )
                 bind = self.driver.load(kernel)
-                declared = candidate.solver.exact, candidate.relaxed
+                is_queued = isinstance(built, Program) and target.kind is DeviceKind.GPU
+                declared = candidate.solver.exact, candidate.relaxed, is_queued
                 self._loaded[candidate] = built, KernelUnderTest(bind, kernel.workspaces, *declared)
         except UnavailableError:
             raise

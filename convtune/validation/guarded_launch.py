@@ -25,6 +25,8 @@ class KernelUnderTest:
     exact: bool = True
     """False for an algorithm that rounds even on small integers."""
     relaxed: Collection[Relaxation] = ()
+    is_queued: bool = False
+    """Whether all that a call does is queued on the stream on which its result is checked."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class GuardedLaunch:
         self._call: Call | None = None
         self._loaded: dict[str, Array] = {}
         self._needs_guards = True
+        self._checked: set[str] = set()
 
     @property
     def buffers(self) -> Buffers:
@@ -142,9 +145,11 @@ class GuardedLaunch:
     def launch(self, data_set: DataSet) -> Findings:
         """Launches once on prepared buffers.
 
-        Waiting for each launch costs little beside checking it. It leaves a failing launch's
-        output in place, and suits a kernel that runs on streams of its own.
+        A queued kernel's check is queued right behind it, and so falls under its timeout. That
+        waits for a data set's second launch, since the first check may be slow to load.
         """
+        is_quick = self.under_test.is_queued and data_set.name in self._checked
+        self._checked.add(data_set.name)
         self.latest = data_set.check
         self._device.announce(data_set.check)
         self._call = self._call or self.under_test.bind(self.buffers)
@@ -153,11 +158,13 @@ class GuardedLaunch:
             # A NumPy kernel would warn of the overflows and NaN that it is asked for.
             with np.errstate(all="ignore"):
                 self._call()
-            self._device.synchronize()
+            findings = self._check(data_set) if is_quick else None
+            if not findings:
+                self._device.synchronize()
         finally:
             self._device.arm_watchdog(0)
         self._device.announce(None)
-        findings = self._check(data_set)
+        findings = findings or self._check(data_set)
         if findings.did_damage:
             self.was_damaged = self._needs_guards = True
             self._loaded.clear()

@@ -13,6 +13,7 @@ from convtune.core.launches import Workspace
 from convtune.core.problem import Axis, Direction, Problem
 from convtune.core.soak import Soak
 from convtune.validation import memory, rounds
+from convtune.validation.bounds import exact_bounds
 from convtune.validation.data_sets import BASIC_SETS
 from convtune.validation.memory import memory_needed
 from convtune.validation.validator import Validator
@@ -177,3 +178,24 @@ def test_memory_needed_covers_a_fused_problem(exact, monkeypatch):
 def test_an_input_of_over_2_to_the_31_elements_fits_on_an_80_gb_card(direction):
     problem = Problem(direction, 1, 514, 1, (Axis(2048, 3, 1, 1, 1, 1),) * 2, **typed(DType.FP16))
     assert problem.nbytes < memory_needed(problem) < 80e9
+
+
+def test_a_queued_kernel_is_waited_for_once_on_each_data_set_and_fails_all_the_same():
+    waits = []
+    validator = Validator(PROBLEM, 0, NUMPY, synchronize=lambda: waits.append(0))
+    waits.clear()
+    verdict = validator.soak(with_fault(PROBLEM, NUMPY, add_one, 99, is_queued=True), Soak(20))
+    assert (verdict.fault, verdict.launches, len(waits)) == (None, 20, 2)
+    verdict = validator.soak(with_fault(PROBLEM, NUMPY, add_one, 10, is_queued=True), Soak(20))
+    assert (verdict.fault, verdict.bad_launches) == ("flaky", 2)
+
+
+@pytest.mark.parametrize("direction", Direction)
+def test_a_reference_that_is_amended_is_the_whole_reference(direction, arrays):
+    problem = small_problem(direction=direction, batch=5, groups=2, x_layout="NHWGC")
+    validator, kernel = Validator(problem, 0, arrays), under_test(None)
+    changes = ("stale/{}/middle", "stale/{}/swap", "stale/{}/nudged", "zeros/{}/lone")
+    for name in (each.format(role) for each in changes for role in problem.factor_roles):
+        data_set = validator.data_set(kernel, name)
+        whole = exact_bounds(problem, data_set.operands, arrays).expected
+        assert (data_set.bounds.expected == whole).all() and (whole != 0).any()

@@ -9,17 +9,19 @@ import numpy as np
 from convtune.core.arrays import Array
 from convtune.core.trial import Fault
 from convtune.validation.check import Check, Data
-from convtune.validation.checks.ingredients import Ingredients
+from convtune.validation.checks.ingredients import Ingredients, Operands
 from convtune.validation.checks.scaling import Exponents
 from convtune.validation.checks.tensors import (
     LETTERS,
     Change,
     Coordinates,
+    kept_span,
     mapped,
     offsets_of,
     put,
     summed_axis,
     times,
+    unravel,
     used_element,
 )
 from convtune.validation.checks.terms import TERM, signs_times, single_terms
@@ -163,20 +165,26 @@ def _one_negated(source: Ingredients, role: str, where: Coordinates) -> Data:
     (offset,) = offsets_of(source.problem.tensor(role), where).tolist()
     element = operands[role][offset : offset + 1]
     element[...] = source.arrays.negated(element)
-    return source.solved(operands)
+    return _solved_near(source, operands, role, where)
 
 
 def _two_swapped(source: Ingredients, role: str, letters: str) -> Data:
     """They lie apart on those axes alone, so no sum or maximum over them can tell."""
     operands, drawn = _editable(source, role), _drawn(source, role, "swap", _SWAP_CANDIDATES)
     where = {letter: each if letter in letters else each[:1] for letter, each in drawn.items()}
-    offsets = offsets_of(source.problem.tensor(role), where)
+    offsets = offsets_of(tensor := source.problem.tensor(role), where)
     arrays, operand = source.arrays, operands[role]
     values = arrays.to_numpy(arrays.take(operand, arrays.from_numpy(offsets)))
     pair = offsets[[np.argmin(values), np.argmax(values)]]
     here, there = (arrays.from_numpy(each.copy()) for each in (pair, pair[::-1]))
     arrays.put(operand, here, arrays.take(operand, there))
-    return source.solved(operands)
+    return _solved_near(source, operands, role, unravel(tensor, tensor.layout, pair))
+
+
+def _solved_near(source: Ingredients, operands: Operands, role: str, where: Coordinates) -> Data:
+    """For the exact set, changed only there."""
+    before, span = source.basic(EXACT).bounds.expected, kept_span(source.problem, role, where)
+    return source.solved(operands, source.amended(before, operands, role, span))
 
 
 def _lone(source: Ingredients, role: str, places: list[Coordinates], value: float = TERM) -> Data:
@@ -184,4 +192,8 @@ def _lone(source: Ingredients, role: str, places: list[Coordinates], value: floa
     for where in places:
         put(source.problem.tensor(role), operand, where, value, source.arrays)
     operands = source.changed(source.basic(EXACT), source.other(role), signs_times(1.0))
-    return single_terms(source, operands | {role: operand})
+    operands[role] = operand
+    spans = [kept_span(source.problem, role, where) for where in places]
+    span = slice(min(each.start for each in spans), max(each.stop for each in spans))
+    zeros = source.zeros(source.problem.result_role)
+    return single_terms(source, operands, source.amended(zeros, operands, role, span))

@@ -12,7 +12,7 @@ from convtune.validation import data
 from convtune.validation.blocks import flat_blocks
 from convtune.validation.bounds import Bounds, exact_bounds, inexact_margin, typical_size
 from convtune.validation.check import Data
-from convtune.validation.checks.tensors import Change, mapped
+from convtune.validation.checks.tensors import Change, kept_axis, mapped, narrowed, result_axis
 from convtune.validation.data_sets import EXACT, largest_magnitude, make_data_sets, moved_to
 from convtune.validation.epilogue.steps import sums_problem
 
@@ -91,16 +91,48 @@ class Ingredients:
         return {**operands, role: thin}
 
     def reference(self, operands: Operands, compute: Reference = exact_bounds) -> Bounds:
+        return self._reference_of(self.problem, operands, compute)
+
+    def amended(
+        self,
+        before: Array,
+        operands: Operands,
+        role: str,
+        span: slice,
+        compute: Reference = exact_bounds,
+    ) -> Bounds:
+        """`reference`, if the result was `before` until `role` changed within a `kept_span`."""
+        problem, part = self.problem, narrowed(self.problem, role, span)
+        letters = {role: kept_axis(problem, role), problem.result_role: result_axis(problem, role)}
+
+        def within(name: str, flat: Array) -> Array:
+            tensor = problem.tensor(name)
+            earlier_axes = [slice(None)] * tensor.layout.index(letters[name])
+            return flat.reshape(tensor.stored_shape)[*earlier_axes, span]
+
+        def cut(name: str) -> Array:
+            tensor = part.tensor(name)
+            flat = self.arrays.empty(tensor.numel, tensor.dtype)
+            flat.reshape(tensor.stored_shape)[...] = within(name, operands[name])
+            return flat
+
+        def pasted(flat: Array) -> Array:
+            whole = self.arrays.copy(before)
+            within(problem.result_role, whole)[...] = flat.reshape(part.result.stored_shape)
+            return whole
+
+        parts = {name: cut(name) if name in letters else each for name, each in operands.items()}
+        return self._reference_of(part, parts, compute).each(pasted)
+
+    def _reference_of(self, problem: Problem, operands: Operands, compute: Reference) -> Bounds:
         there = moved_to(self._reference_arrays, self.arrays, list(operands.values()))
-        bounds = compute(
-            self.problem, dict(zip(operands, there, strict=True)), self._reference_arrays
-        )
+        bounds = compute(problem, dict(zip(operands, there, strict=True)), self._reference_arrays)
         return Bounds(*moved_to(self.arrays, self._reference_arrays, bounds))
 
-    def solved(self, operands: Operands) -> Data:
+    def solved(self, operands: Operands, bounds: Bounds | None = None) -> Data:
         """For operands whose sums are exact in any order, and no larger than the exact set's."""
         # Zeros can leave an operand with one sign, which a transform concentrates.
-        return Data(operands, self.reference(operands), 2 * self.basic(EXACT).margin)
+        return Data(operands, bounds or self.reference(operands), 2 * self.basic(EXACT).margin)
 
     def draws(self, stream: str, count: int) -> np.ndarray[tuple[int], np.dtype[np.float64]]:
         """From 0 up to 1, on the host."""

@@ -20,6 +20,7 @@ from convtune.validation.checks.tensors import (
     Change,
     Coordinates,
     kept_axis,
+    kept_span,
     offsets_of,
     put,
     summed_axis,
@@ -157,7 +158,9 @@ def _spoiled(source: Ingredients, role: str, spots: Spots, change: Change | None
         other: source.mapped(other, finite.operands[other], _finite_class),
         problem.result_role: finite.bounds.expected,
     }
-    bounds = source.reference(classes, partial(_ieee_bounds, _counts(problem, role, spots[0])))
+    span = kept_span(problem, role, spots[0])
+    compute = partial(_ieee_bounds, _counts(problem, role, spots[0], span))
+    bounds = source.amended(finite.bounds.expected, classes, role, span, compute)
     return Data({**finite.operands, role: operand}, bounds, finite.margin)
 
 
@@ -172,15 +175,16 @@ def _finite_class(values: Array, block: Block) -> Array:
     return block.arrays.xp.where(values == 0, 1.0, 2 * block.arrays.xp.sign(values))
 
 
-def _counts(problem: Problem, role: str, where: Coordinates) -> Array:
+def _counts(problem: Problem, role: str, where: Coordinates, span: slice) -> Array:
     """How many non-finite values could meet padding, for each group and channel of the result."""
     facing = thinned_role(problem)
     tensor, kept = problem.tensor(facing), kept_axis(problem, facing)
     counts = np.zeros((problem.groups, tensor.size(kept)))
-    if role == facing:
-        stored = unravel(tensor, tensor.layout, np.unique(offsets_of(tensor, where)))
-        np.add.at(counts, (stored["G"], stored[kept]), 1)
-    return counts
+    if role != facing:
+        return counts
+    stored = unravel(tensor, tensor.layout, np.unique(offsets_of(tensor, where)))
+    np.add.at(counts, (stored["G"], stored[kept]), 1)
+    return counts[:, span]
 
 
 def _ieee_bounds(counts: Array, problem: Problem, classes: Operands, arrays: Arrays) -> Bounds:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -109,6 +109,20 @@ def kept_axis(problem: Problem, role: str) -> str:
 def result_axis(problem: Problem, role: str) -> str:
     """The result's letter for an operand's `kept_axis`."""
     return "N" if _INDICES[problem.result_role][0] in _INDICES[role] else "C"
+
+
+def kept_span(problem: Problem, role: str, where: Coordinates) -> slice:
+    """Where an operand's elements lie on its `kept_axis`."""
+    indices = where[kept_axis(problem, role)]
+    return slice(int(np.min(indices)), int(np.max(indices)) + 1)
+
+
+def narrowed(problem: Problem, role: str, span: slice) -> Problem:
+    """With only that span of an operand's `kept_axis`, and so of the result."""
+    index, count = _INDICES[role]["NC".index(kept_axis(problem, role))], span.stop - span.start
+    field = {"n": "batch", "c": "in_channels", "k": "out_channels"}[index]
+    size: dict[str, Any] = {field: count if index == "n" else count * problem.groups}
+    return replace(problem, **size)
 
 
 def used_element(problem: Problem, role: str, shares: Iterable[Any]) -> dict[str, Any]:

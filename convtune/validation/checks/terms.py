@@ -10,7 +10,7 @@ import numpy as np
 from convtune.core.arrays import Array
 from convtune.core.problem import Axis, Direction, Problem
 from convtune.core.trial import Fault
-from convtune.validation.bounds import inexact_margin
+from convtune.validation.bounds import Bounds, inexact_margin
 from convtune.validation.check import Check, Data
 from convtune.validation.checks.ingredients import Ingredients, Operands
 from convtune.validation.checks.tensors import (
@@ -58,10 +58,10 @@ def signs_times(magnitude: float) -> Change:
     return lambda values, block: block.arrays.xp.sign(values) * magnitude
 
 
-def single_terms(source: Ingredients, operands: Operands) -> Data:
+def single_terms(source: Ingredients, operands: Operands, bounds: Bounds | None = None) -> Data:
     """For operands that give each result one term of size `TERM`, or none."""
     margin = inexact_margin(source.problem, 1.5 * TERM, terms=1)
-    return Data(operands, source.reference(operands), margin)
+    return Data(operands, bounds or source.reference(operands), margin)
 
 
 def selecting(
