@@ -75,10 +75,11 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
             "a_source": pixels(a_role(problem), pipeline.block_k),
             "b_source": b_source,
             "result": result,
+            "tiles": plan.schedule.tiles,
         },
         grid=(plan.schedule.programs,),
         constants={
-            "plan": plan,
+            "plan": plan.open_ended(),
             "direction": WEIGHTS if problem.direction is Direction.WRW else DATA,
             "consumer_registers": registers.consumer,
             "producer_registers": registers.producer,

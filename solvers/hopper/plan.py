@@ -5,7 +5,7 @@ Each direction is a GEMM. Its left operand comes in *A tiles* of 64 rows, and it
 whatever fills the card evenly.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from convtune.solvers.shared.epilogue import per_channel_bytes
@@ -265,3 +265,23 @@ class Plan:
         if schedule.keeps_columns:
             return schedule.programs // schedule.column_blocks * pipeline.warpgroups
         return schedule.row_tiles * schedule.phases * pipeline.team_size
+
+    def open_ended(self) -> "Plan":
+        """With 0 for the first axis's sizes, if only the number of tiles depends on them.
+
+        Problems that differ only there, as in their batch, then share a binary.
+        """
+        schedule, first, pipeline = self.schedule, self.axes[0], self.pipeline
+        is_one_plane = schedule.groups == schedule.splits == 1 and not schedule.rows_first
+        is_slowest = all(
+            along.box_period < first.box_period or along.boxes == 1 for along in self.axes[1:]
+        )
+        needs_sizes = first.skips_padding or pipeline.takes_moments or pipeline.transposed_a
+        # The compiler gains from knowing that a loop is short.
+        is_long = schedule.tiles > 2 * schedule.programs
+        if needs_sizes or not (is_one_plane and is_slowest and is_long):
+            return self
+        endless = replace(first, positions=0, source_size=0, result_size=0, boxes=0)
+        return replace(
+            self, schedule=replace(schedule, row_tiles=0), axes=(endless, *self.axes[1:])
+        )

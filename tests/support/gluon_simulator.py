@@ -25,6 +25,13 @@ from tests.support.gluon_simulator_memory import (
 )
 
 
+def _simulated(argument, buffers):
+    if isinstance(argument, int):
+        return Scalar(argument)
+    memory = buffers[argument.buffer]
+    return Descriptor(argument, memory) if isinstance(argument, TensorMap) else Pointers(memory)
+
+
 def simulate(kernel, buffers, shared_memory, seed=0):
     """Runs every launch on `buffers`, which are flat arrays by name. Workspaces start as NaN."""
     buffers = buffers | {
@@ -38,10 +45,7 @@ def simulate(kernel, buffers, shared_memory, seed=0):
             run_programs(launch, buffers, None)
             continue
         arguments = {
-            name: Descriptor(argument, buffers[argument.buffer])
-            if isinstance(argument, TensorMap)
-            else Pointers(buffers[argument.buffer])
-            for name, argument in launch.arguments.items()
+            name: _simulated(argument, buffers) for name, argument in launch.arguments.items()
         }
         (programs,) = launch.grid
         for program in range(programs):

@@ -35,6 +35,7 @@ def consume(
     b_ring: Ring,
     staging: Staging,
     order_barriers: gl.shared_memory_descriptor,
+    tiles: gl.tensor,
     plan: gl.constexpr,
     epilogue: gl.constexpr,
     direction: gl.constexpr,
@@ -43,7 +44,7 @@ def consume(
     pipeline: gl.constexpr = plan.pipeline
     team: gl.constexpr = warpgroup % pipeline.teams
     own_a_tile: gl.constexpr = warpgroup // pipeline.teams * pipeline.a_tiles
-    turns = count_turns(plan)
+    turns = count_turns(tiles, plan)
     follow_previous_launch()
     stage = 0
     checksum = gl.to_tensor(0.0)

@@ -40,6 +40,7 @@ def hopper_convolution(
     a_source: tma.tensor_descriptor,
     b_source: tma.tensor_descriptor,
     result: tma.tensor_descriptor,
+    tiles: gl.tensor,
     scale: gl.tensor,
     bias: gl.tensor,
     add: tma.tensor_descriptor,
@@ -85,6 +86,7 @@ def hopper_convolution(
                     b_ring,
                     staging,
                     order_barriers,
+                    tiles,
                     plan,
                     epilogue,
                     direction,
@@ -92,7 +94,7 @@ def hopper_convolution(
                 ),
             )
             if role < consumers
-            else (direction.produce, (a_source, b_source, a_ring, b_ring, plan))
+            else (direction.produce, (a_source, b_source, a_ring, b_ring, tiles, plan))
             for role in unrolled(consumers + 1)
         ],
         [4 for _ in unrolled(consumers - 1)] + [1],

@@ -15,9 +15,10 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def count_turns(plan: gl.constexpr) -> Any:
+def count_turns(tiles: gl.tensor, plan: gl.constexpr) -> Any:
     schedule: gl.constexpr = plan.schedule
-    return gl.cdiv(schedule.tiles - gl.program_id(0), schedule.programs) * schedule.phases
+    tiles = schedule.tiles if schedule.tiles > 0 else tiles
+    return gl.cdiv(tiles - gl.program_id(0), schedule.programs) * schedule.phases
 
 
 @gluon.jit
@@ -25,11 +26,12 @@ def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
     """A program takes all phases of a tile, since they differ in length but their sum does not."""
     schedule: gl.constexpr = plan.schedule
     tile = gl.program_id(0) + turn // schedule.phases * schedule.programs
-    plane = tile // (schedule.row_tiles * schedule.column_blocks)
+    plane_tiles: gl.constexpr = schedule.row_tiles * schedule.column_blocks
+    plane = tile // plane_tiles if plane_tiles > 0 else gl.to_tensor(0)
     row_tile = tile // (1 if schedule.rows_first else schedule.column_blocks)
     column_block = tile // (schedule.row_tiles if schedule.rows_first else 1)
     return Job(
-        row_tile % schedule.row_tiles * plan.pipeline.team_a_tiles,
+        _wrapped(row_tile, schedule.row_tiles) * plan.pipeline.team_a_tiles,
         column_block % schedule.column_blocks * plan.pipeline.block_n,
         plane % schedule.groups,
         plane // schedule.groups % schedule.splits,
@@ -50,7 +52,7 @@ def share_of_sum(job: Job, plan: gl.constexpr) -> Any:
 @gluon.jit
 def box_position(box: gl.tensor, plan: gl.constexpr, axis: gl.constexpr) -> Any:
     along: gl.constexpr = plan.axes[axis]
-    return box // along.box_period % along.boxes * along.box
+    return _wrapped(box // along.box_period, along.boxes) * along.box
 
 
 @gluon.jit
@@ -67,3 +69,9 @@ def in_result(coordinates: gl.tuple, job: Job, plan: gl.constexpr) -> Any:
     if plan.schedule.splits > 1:
         coordinates = [job.split] + coordinates  # noqa: RUF005
     return coordinates
+
+
+@gluon.jit
+def _wrapped(index: gl.tensor, count: gl.constexpr) -> Any:
+    """A count of 0 has no end. See `Plan.open_ended`."""
+    return index % count if count > 0 else index

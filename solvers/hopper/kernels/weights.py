@@ -29,10 +29,11 @@ def produce(
     y: tma.tensor_descriptor,
     a_ring: Ring,
     b_ring: Ring,
+    tiles: gl.tensor,
     plan: gl.constexpr,
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
-    turns = count_turns(plan)
+    turns = count_turns(tiles, plan)
     follow_previous_launch()
     stage = 0
     for turn in range(turns):

@@ -91,3 +91,20 @@ def test_the_cache_key_covers_code_that_arrives_as_constants(monkeypatch):
     assert identity(launch, H200) == original
     monkeypatch.setattr(Pipeline, "instruction_shape", property(lambda _: [16, 8, 16]))
     assert identity(launch, H200) != original
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_shared"),
+    [
+        ("-n 32 -H 56 -W 56 -y 3 -x 3 -p 1 -q 1", "-n 40 -H 56 -W 56 -y 3 -x 3 -p 1 -q 1", True),
+        ("-n 32 -H 56 -W 56 -y 1 -x 1", "-n 99 -H 28 -W 28 -y 1 -x 1", True),
+        ("-n 32 -H 56 -W 56 -y 3 -x 3 -p 1 -q 1", "-n 32 -H 64 -W 64 -y 3 -x 3 -p 1 -q 1", False),
+    ],
+)
+@pytest.mark.parametrize("direction", [1, 2])
+def test_problems_that_differ_in_their_batch_share_a_binary(first, second, is_shared, direction):
+    def key(sizes):
+        problem = read_case(f"convfp16 -c 64 -k 128 {sizes} -F {direction} {NHWC}").problem
+        return identity(SOLVER.kernel(problem, PLAIN, H200).launches[0], H200)
+
+    assert (key(first) == key(second)) == is_shared
