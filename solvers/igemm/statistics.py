@@ -1,9 +1,8 @@
 """The `stats` step of every GPU solver.
 
-A channel's pixels are dealt into *shares*. Each has a count, a mean, and the sum of the squared
-deviations from that. A main launch may leave them as it stores; otherwise a pass over the result
-does. A last launch combines them in a fixed order. Both launches here sum in fp64, about a pivot
-that is one of the values, so a large mean cancels nothing.
+A main launch may leave the moments of `epilogue_shares` as it stores; otherwise a pass over the
+result does. A last launch combines them in a fixed order. Both launches here sum in fp64, about a
+pivot that lies among the values, so a large mean cancels nothing.
 """
 
 from dataclasses import replace
@@ -20,7 +19,12 @@ from convtune.solvers.igemm.indexing import Access, Affine, Index, Matrices
 from convtune.solvers.igemm.tiles import locate
 from convtune.solvers.shared.arithmetic import ceil_div, next_power_of_2
 from convtune.solvers.shared.card import can_overlap_launches, ranked_as
-from convtune.solvers.shared.epilogue_kernels import store_share
+from convtune.solvers.shared.epilogue_shares import (
+    BLOCK_CHANNELS,
+    locate_share,
+    store_share,
+    workspace_elements,
+)
 from convtune.solvers.shared.overlap import follow_previous_launch
 
 _SHARES = Pointer("shares", DType.FP64)
@@ -30,8 +34,13 @@ _TILE_ELEMENTS = 4096
 _MAX_TILE_CHANNELS = 64
 _MAX_TILE_PIXELS = 1024
 _PROGRAMS_FOR_EACH_UNIT = 2
-_COMBINED_CHANNELS = 4
-_MAX_COMBINED_SHARES = 512
+_BLOCK = tl.constexpr(BLOCK_CHANNELS)
+_COMBINED_ROWS = tl.constexpr(32)
+"""The shares of one step: one for each thread, so that little is left to add between threads."""
+_MAX_UNROLLED = 13
+"""Steps whose loads travel together. These cover three warpgroups on each multiprocessor."""
+_COMBINING_REGISTERS = 96
+"""Left to itself, ptxas takes so few that the loads must wait for each other."""
 
 
 class _Tiles(NamedTuple):
@@ -48,13 +57,12 @@ class _Tiles(NamedTuple):
 
 
 class _Table(NamedTuple):
-    """The shares of every channel. A program combines `height` by `width` of them at a time."""
+    """The shares of every channel. A program combines those of one block of channels."""
 
     shares: int
     channels: int
     pixels: int
-    height: int
-    width: int
+    unrolled: int
 
 
 def with_shares(launch: Launch, is_wanted: bool) -> Launch:
@@ -78,19 +86,19 @@ def with_statistics(
         operands = {"result": Pointer(problem.result_role, problem.result.dtype), "shares": shares}
         grid = (ceil_div(tiles.channels, tiles.width) * tiles.splits,)
         launches += [Launch(sum_moments, operands, grid, {"tiles": tiles}, options, "sum_moments")]
-    height = min(next_power_of_2(count), _MAX_COMBINED_SHARES)
+    unrolled = min(ceil_div(count, _COMBINED_ROWS.value), _MAX_UNROLLED)
     combining = Launch(
         combine_moments,
         {"shares": shares} | {name: Pointer(name, DType.FP32) for name in ("mean", "variance")},
-        grid=(ceil_div(tiles.channels, _COMBINED_CHANNELS),),
+        grid=(ceil_div(tiles.channels, BLOCK_CHANNELS),),
         constants={
-            "table": _Table(count, tiles.channels, tiles.pixels, height, _COMBINED_CHANNELS),
+            "table": _Table(count, tiles.channels, tiles.pixels, unrolled),
             "overlaps": tiles.overlaps,
         },
-        options=options,
+        options=options | {"maxnreg": _COMBINING_REGISTERS},
         name="combine_moments",
     )
-    workspace = Workspace(shares.dtype, 3 * count * tiles.channels)
+    workspace = Workspace(shares.dtype, workspace_elements(count, tiles.channels))
     return Kernel([*launches, combining], {**kernel.workspaces, shares.buffer: workspace})
 
 
@@ -152,8 +160,8 @@ def sum_moments(result: tl.tensor, shares: tl.tensor, tiles: tl.constexpr) -> No
     shift = tl.sum(sums, axis=0, keep_dims=True) / pixels
     spread = tl.sum(squares, axis=0, keep_dims=True) - pixels * shift * shift
     channels = first_channel + tl.arange(0, tiles.width)[None, :]
-    is_channel = channels < tiles.channels
-    store_share(shares, split, channels, is_channel, tiles.channels, pixels, pivot + shift, spread)
+    pointers = locate_share(shares, tiles.splits, split, channels)
+    store_share(pointers, (pixels, pivot + shift, spread), channels < tiles.channels)
 
 
 @triton.jit
@@ -164,24 +172,26 @@ def combine_moments(
     table: tl.constexpr,
     overlaps: tl.constexpr,
 ) -> None:
-    channels = tl.program_id(0) * table.width + tl.arange(0, table.width)[None, :]
+    channels = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)[None, :]
     is_channel = channels < table.channels
     if overlaps:
         follow_previous_launch()
-    pivot = _as_pivot(tl.load(shares + table.channels + channels, is_channel, other=0))
-    sums = tl.full((table.height, table.width), 0, tl.float64)
+    first_mean = locate_share(shares, table.shares, 0, channels)[1]
+    pivot = _as_pivot(tl.load(first_mean, is_channel, other=0))
+    sums = tl.full((_COMBINED_ROWS, _BLOCK), 0, tl.float64)
     squares = sums
-    for first in range(0, table.shares, table.height):
-        share = first + tl.arange(0, table.height)[:, None]
-        pointers = shares + share.to(tl.int64) * (3 * table.channels) + channels
-        exists = (share < table.shares) & is_channel
-        pixels = tl.load(pointers, exists, other=0).to(tl.float64)
-        shifts = tl.load(pointers + table.channels, exists, other=0).to(tl.float64) - pivot
-        own_squares = tl.load(pointers + 2 * table.channels, exists, other=0).to(tl.float64)
-        sums += pixels * shifts
-        squares += pixels * shifts * shifts + own_squares
-    shift = tl.sum(sums, axis=0, keep_dims=True) / table.pixels
-    spread = tl.sum(squares, axis=0, keep_dims=True) / table.pixels - shift * shift
+    for first in range(0, table.shares, table.unrolled * _COMBINED_ROWS):
+        for step in tl.static_range(tl.constexpr(table.unrolled)):
+            share = first + step * _COMBINED_ROWS + tl.arange(0, _COMBINED_ROWS)[:, None]
+            pointers = locate_share(shares, table.shares, share, channels)
+            exists = (share < table.shares) & is_channel
+            pixels = tl.load(pointers[0], exists, other=0).to(tl.float64)
+            shifts = tl.load(pointers[1], exists, other=0).to(tl.float64) - pivot
+            sums += pixels * shifts
+            squares += pixels * shifts * shifts + tl.load(pointers[2], exists, other=0)
+    weight = tl.full((1, _BLOCK), 1 / table.pixels, tl.float64)
+    shift = tl.sum(sums, axis=0, keep_dims=True) * weight
+    spread = tl.sum(squares, axis=0, keep_dims=True) * weight - shift * shift
     tl.store(mean + channels, (pivot + shift).to(tl.float32), is_channel)
     tl.store(variance + channels, spread.to(tl.float32), is_channel)
 

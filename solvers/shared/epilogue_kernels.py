@@ -24,24 +24,6 @@ def apply_steps(
 
 
 @triton.jit
-def store_share(
-    shares: tl.tensor,
-    share: tl.tensor,
-    channels: tl.tensor,
-    exists: tl.tensor,
-    channel_count: tl.constexpr,
-    pixels: tl.tensor,
-    mean: tl.tensor,
-    squares: tl.tensor,
-) -> None:
-    """For `stats`: the moments of some of each channel's pixels. See `igemm/statistics.py`."""
-    shares += tl.cast(share, tl.int64) * (3 * channel_count) + channels
-    tl.store(shares, tl.cast(pixels, mean.dtype), exists)
-    tl.store(shares + channel_count, mean, exists)
-    tl.store(shares + 2 * channel_count, squares, exists)
-
-
-@triton.jit
 def _apply_step(
     x: tl.tensor,
     scale: tl.tensor,

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from convtune.solvers.shared.epilogue_kernels import store_share
+from convtune.solvers.shared.epilogue_shares import locate_share, store_share
 
 Moments: TypeAlias = gl.tuple
 """The rows so far, and each column's mean and sum of squared deviations. Triton would lose a named
@@ -55,16 +55,15 @@ def merge_tile(
 @gluon.jit
 def store_moments(
     shares: gl.tensor,
+    count: gl.constexpr,
     share: gl.tensor,
     moments: Moments,
     first: gl.tensor,
     end: gl.tensor,
-    channel_count: gl.constexpr,
 ) -> None:
     """They are those of the channels from `first` on. Any from `end` on are dropped."""
-    rows, mean, squares = moments
-    channels = first + gl.arange(0, mean.shape[0], gl.SliceLayout(0, _tile_layout()))
-    store_share(shares, share, channels, channels < end, channel_count, rows, mean, squares)
+    channels = first + gl.arange(0, moments[1].shape[0], gl.SliceLayout(0, _tile_layout()))
+    store_share(locate_share(shares, count, share, channels), moments, channels < end)
 
 
 @gluon.jit

@@ -90,7 +90,7 @@ def stem_forward(
                 moments = _merge_strip_row(moments, staging, strip, plan)
             tiles = tiles[1:] + [upcoming]  # noqa: RUF005
     if shares is not None:
-        store_moments(shares, share.number, moments, share.first_filter, plan.filters, plan.filters)
+        store_moments(shares, plan.shares, share.number, moments, share.first_filter, plan.filters)
 
 
 @gluon.jit

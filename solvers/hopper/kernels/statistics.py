@@ -62,7 +62,7 @@ def end_share(
     end = group_start + epilogue.group_channels
     for nth in gl.static_range(len(moments)):
         first = group_start + job.first_column + nth * pipeline.store_columns
-        store_moments(shares, share, moments[nth], first, end, epilogue.channels)
+        store_moments(shares, plan.shares, share, moments[nth], first, end)
 
 
 @gluon.jit
