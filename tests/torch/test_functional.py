@@ -54,6 +54,15 @@ def test_operands_of_one_shape_may_change_their_strides_between_calls(layer, cal
     assert calls == dict.fromkeys(EACH_ONCE, 5)
 
 
+def test_a_gradient_may_change_its_strides_between_calls(layer, calls):
+    found, expected = ours.conv2d(*layer), F.conv2d(*layer)
+    dense = integers(*found.shape).detach()
+    for gradient in dense, dense.mT, dense, dense[:1].expand_as(dense), torch._neg_view(dense):
+        gradients = (torch.autograd.grad(each, layer, gradient, True) for each in (found, expected))
+        assert_same(*gradients)
+    assert calls == {"fwd": 1, "bwd": 4, "wrw": 4}
+
+
 def test_a_tensor_that_is_its_own_filter_is_planned_once(store_winners, calls, monkeypatch):
     store_winners(F.conv2d, tensor := integers(2, 3, 4, 4), tensor)
     for _ in range(2):
