@@ -94,7 +94,7 @@ def _compile_graph(
         is_inference, channels_last = options.get("is_inference", False), options.get("layout_opt")
         if channels_last is None:
             channels_last = GraphLowering.decide_layout_opt(module, is_inference=is_inference)
-        found, directions = find_sites(module.graph, channels_last), tuner.directions
+        found, directions = find_sites(module.graph, channels_last, is_inference), tuner.directions
         sites = [site for site in found if site.problem.direction in directions]
         decisions, undecided = choose(sites, tuner)
         unasked = (site.problem for site in found if site.problem.direction not in directions)

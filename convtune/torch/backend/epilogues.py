@@ -20,6 +20,7 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 class Epilogue:
     end: Node
     """The node whose value the kernel gives. Nothing else reads those before it."""
+    channel_axis: int = 1
     parts: tuple[str, ...] = ()
     scale: Term | None = None
     bias: Term | None = None
@@ -38,18 +39,22 @@ class Epilogue:
         return (*steps, "stats") if self.statistics else tuple(steps)
 
 
-def follow(start: Node, bias: Node | None, is_free: Callable[[Node], bool]) -> Epilogue:
+def follow(
+    start: Node, bias: Node | None, is_free: Callable[[Node], bool], channel_axis: int = 1
+) -> Epilogue:
     """The longest epilogue that ends in the result's own type, of nodes that are free to take."""
     result = value_of(start)
-    longest = Epilogue(start)
+    longest = Epilogue(start, channel_axis)
     if bias is not None:
-        term = term_of(bias, result.shape[1])
-        longest = Epilogue(start, (_AFFINE,), bias=term or bias, has_computed_bias=not term)
+        term = term_of(bias, result.shape[channel_axis])
+        longest = replace(longest, parts=(_AFFINE,), bias=term or bias, has_computed_bias=not term)
     current: Epilogue | None = longest
     while current and (current := _extended(current, result)) and is_free(current.end):
         if value_of(current.end).dtype == result.dtype:
             longest = current
-    return replace(longest, statistics=_statistics(longest.end, result))
+    return replace(
+        longest, statistics=_statistics(longest.end, result) if channel_axis == 1 else None
+    )
 
 
 def _extended(epilogue: Epilogue, result: Any) -> Epilogue | None:
@@ -72,7 +77,7 @@ def _extended(epilogue: Epilogue, result: Any) -> Epilogue | None:
     ):
         return None
     is_affine_open = not epilogue.has_computed_bias and _AFFINE not in parts[:-1]
-    if is_affine_open and (term := broadcast_term(other, result)):
+    if is_affine_open and (term := broadcast_term(other, result, epilogue.channel_axis)):
         parts = parts if _AFFINE in parts else (*parts, _AFFINE)
         return _folded(replace(epilogue, end=node, parts=parts), node.target, term)
     if node.target is aten.add.Tensor and not epilogue.addend and _is_alike(other, result):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from convtune.torch.backend import operators
+from convtune.torch.backend import linears, operators
 from convtune.torch.backend.nodes import aten, has_effects, is_static, is_view, value_of
 from convtune.torch.backend.sites import Site
 from convtune.torch.backend.vectors import add_vectors
@@ -41,7 +41,12 @@ def _add_kernel(
 ) -> dict[Node, Node]:
     """Gives the nodes that it makes needless, each with its replacement."""
     epilogue, result = site.epilogue, value_of(site.epilogue.end)
-    operands = site.factors | vectors | ({"add": epilogue.addend} if epilogue.addend else {})
+    factors = linears.add_factors(graph, *site.factors.values()) if site.is_linear else site.factors
+    operands = factors | vectors | ({"add": epilogue.addend} if epilogue.addend else {})
+    if is_permuted := epilogue.channel_axis != 1:
+        result = result.permute(linears.TO_CHANNELS_FIRST)
+        if epilogue.addend:
+            operands["add"] = linears.channels_first(graph, epilogue.addend)
     rank = result.dim() - 2
     name = operators.bind(decision, list(operands), result.device, rank)
     call = graph.call_function(operators.kernel, (list(operands.values()), name))
@@ -54,7 +59,7 @@ def _add_kernel(
     if tensor_view(site.problem, site.problem.result_role, rank).strides != result.stride():
         # The graph goes on in eager mode's strides, as it does when Inductor changes a layout.
         output = graph.call_function(operators.stored, (output, list(result.stride())))
-    replacements = {epilogue.end: output}
+    replacements = {epilogue.end: linears.channels_last(graph, output) if is_permuted else output}
     for node in epilogue.statistics.users if epilogue.statistics else ():
         # `var_mean` gives the variance first.
         vector = graph.call_function(operator.getitem, (call, 2 - node.args[1]))

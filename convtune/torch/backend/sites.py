@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -11,18 +11,20 @@ from torch.fx import Graph, Node
 from convtune.core.problem import Direction, Problem
 from convtune.drivers.devices import Device
 from convtune.torch.backend.epilogues import Epilogue, follow
+from convtune.torch.backend.linears import TO_CHANNELS_FIRST, linear_of
 from convtune.torch.backend.nodes import aten, epochs_of, is_static, is_view, value_of
-from convtune.torch.geometry import DTYPES, compute_dtype, problems_of, read_geometry
+from convtune.torch.geometry import DTYPES, Geometry, compute_dtype, problems_of, read_geometry
 from convtune.torch.selection import device_of
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
 _LIBRARY_CALLS = (_FORWARD, _BACKWARD, aten.mm.default, aten.addmm.default, aten.bmm.default)
+_POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 
 
 @dataclass(frozen=True)
 class Site:
     source: Node
-    """torch's convolution, or its backward pass."""
+    """torch's convolution, its backward pass, or a linear layer's matmul."""
     problem: Problem
     factors: dict[str, Node]
     epilogue: Epilogue
@@ -32,9 +34,24 @@ class Site:
         return device_of(value_of(self.epilogue.end).device)
 
     @property
+    def is_linear(self) -> bool:
+        return self.source.target is aten.addmm.default
+
+    @property
     def is_stored(self) -> bool:
         """Whether Inductor would have to write the epilogue's value to memory."""
         return _is_stored(self.epilogue.end)
+
+
+class _Result(NamedTuple):
+    """One that we could compute."""
+
+    node: Node
+    problem: Problem
+    """Without an epilogue."""
+    factors: dict[str, Node]
+    bias: Node | None = None
+    channel_axis: int = 1
 
 
 def convolutions(graph: Graph) -> list[Node]:
@@ -45,20 +62,26 @@ def has_dynamic_sizes(convolution: Node) -> bool:
     return not all(map(is_static, convolution.all_input_nodes))
 
 
-def find_sites(graph: Graph, channels_last: bool) -> list[Site]:
+def find_sites(graph: Graph, channels_last: bool, is_inference: bool) -> list[Site]:
     """In the graph's order. `channels_last` is Inductor's choice for its 2-D convolutions."""
     epochs, sites = epochs_of(graph), []
     taken: set[Node | None] = set()
-    for source in convolutions(graph):
+    for source in graph.nodes:
+        is_linear = is_inference and source.target is aten.addmm.default
+        if not (is_linear or source.target in (_FORWARD, _BACKWARD)):
+            continue
 
         def is_free(node: Node, epoch: int = epochs[source]) -> bool:
             return node not in taken and epochs[node] == epoch
 
-        for start, problem, factors, bias in _results(source, channels_last):
+        results = _linear_result(source) if is_linear else _results(source, channels_last)
+        for start, problem, factors, bias, axis in results:
             if not is_free(start):
                 continue
             is_plain = problem.direction is Direction.WRW
-            epilogue = Epilogue(start) if is_plain else follow(start, bias, is_free)
+            epilogue = Epilogue(start) if is_plain else follow(start, bias, is_free, axis)
+            if is_linear and epilogue.end is start:
+                continue  # torch's matmul adds the bias itself.
             # Two epilogues can meet only in an add, and the first takes it.
             taken.add(epilogue.add)
             is_read_as_it_is = isinstance(epilogue.bias, Node)
@@ -68,10 +91,19 @@ def find_sites(graph: Graph, channels_last: bool) -> list[Site]:
     return sites
 
 
-def _results(
-    source: Node, channels_last: bool
-) -> Iterator[tuple[Node, Problem, dict[str, Node], Node | None]]:
-    """For each that we could compute: its node, its plain problem, its factors and its bias."""
+def _linear_result(source: Node) -> Iterator[_Result]:
+    if not (linear := linear_of(source)):
+        return
+    image = value_of(linear.image).permute(TO_CHANNELS_FIRST)
+    values = image, value_of(linear.weight)[..., None, None]
+    input, weight = (torch.empty_like(each, memory_format=torch.channels_last) for each in values)
+    dtype = compute_dtype(input, weight, value_of(linear.bias), None)
+    if problems := problems_of(input, weight, _POINTWISE, dtype):
+        factors = {"x": linear.image, "w": linear.weight}
+        yield _Result(linear.result, problems.output, factors, linear.bias, linear.channel_axis)
+
+
+def _results(source: Node, channels_last: bool) -> Iterator[_Result]:
     if has_dynamic_sizes(source) or source.kwargs:
         return
     if source.target is _FORWARD:
@@ -89,13 +121,13 @@ def _results(
         return
     inner, outer = ("y", "x") if transposed else ("x", "y")
     if source.target is _FORWARD:
-        yield source, problems.output, {inner: input, "w": weight}, bias
+        yield _Result(source, problems.output, {inner: input, "w": weight}, bias)
         return
     for node in source.users:
         if node.target is operator.getitem and node.args[1] == 0:
-            yield node, problems.input_gradient, {outer: gradient, "w": weight}, None
+            yield _Result(node, problems.input_gradient, {outer: gradient, "w": weight})
         elif node.target is operator.getitem and node.args[1] == 1:
-            yield node, problems.weight_gradient, {outer: gradient, inner: input}, None
+            yield _Result(node, problems.weight_gradient, {outer: gradient, inner: input})
 
 
 def _is_stored(node: Node) -> bool:

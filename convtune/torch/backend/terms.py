@@ -21,13 +21,13 @@ _SAME_VALUES = {
 _MAX_DEPTH = 16
 
 
-def broadcast_term(node: Any, result: Any) -> Term | None:
+def broadcast_term(node: Any, result: Any, channel_axis: int) -> Term | None:
     """For a node that broadcasts against `result` along the channels alone."""
     if not is_static(node) or value_of(node).device != result.device:
         return None
-    shape = (1,) * (result.dim() - value_of(node).dim()) + tuple(value_of(node).shape)
-    is_per_channel = shape == (1, result.shape[1], *[1] * (result.dim() - 2))
-    return term_of(node, result.shape[1]) if is_per_channel else None
+    shape = [1] * (result.dim() - value_of(node).dim()) + list(value_of(node).shape)
+    per_channel = [size if axis == channel_axis else 1 for axis, size in enumerate(result.shape)]
+    return term_of(node, result.shape[channel_axis]) if shape == per_channel else None
 
 
 def term_of(node: Any, channels: int, depth: int = 0) -> Term | None:

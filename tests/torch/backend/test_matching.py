@@ -118,6 +118,39 @@ def test_an_epilogue_ends_where_fusing_would_be_wrong(graphs):
     assert sum(ran().values()) == len(CASES)
 
 
+def _first(image):
+    return image.permute(0, 3, 1, 2)
+
+
+LINEAR_CASES = [
+    ("bias,gelu", lambda linear, x, v: F.gelu(linear(x))),
+    ("scale,bias,add", lambda linear, x, v: linear(x) * v + x),
+    ("scale,bias,add", lambda linear, x, v: _first(linear(x)) * v.view(4, 1, 1) + x),
+    ("bias,add,relu", lambda linear, x, v: (linear(x) + _first(x)).relu()),
+    (None, lambda linear, x, v: linear(x)),
+    (None, lambda linear, x, v: linear(x) * v.view(4, 1, 1)),
+    (None, lambda linear, x, v: _first(linear(x)) * v),
+    (None, lambda linear, x, v: linear(x.flatten(1, 2)).relu()),
+    (None, lambda linear, x, v: linear(x).view(2, 8, 2, 4).relu()),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_16_bit_linear_layer_on_an_image_is_a_convolution(dtype, graphs):
+    def model(weight, bias, vector, *images):
+        def linear(x):
+            return F.linear(x, weight, bias)
+
+        pairs = zip(LINEAR_CASES, images, strict=True)
+        results = [case(linear, x, vector) for (_, case), x in pairs]
+        return F.conv2d(images[0], weight[..., None, None]), results
+
+    inputs = tensors((4, 4), 4, 4, *[(2, 4, 4, 4)] * len(LINEAR_CASES), dtype=dtype)
+    compiled_like_torch(model, *inputs, tolerance=0.05)
+    expected = [steps for steps, _ in LINEAR_CASES if steps and dtype is torch.bfloat16]
+    assert fused_steps(graphs[0]) == [*expected, ""]
+
+
 def test_a_computed_bias_is_read_as_it_is():
     def model(x, w, scale):
         return F.conv2d(x, w, x.sum((0, 2, 3))) * scale
