@@ -19,6 +19,7 @@ def rewrite(
 ) -> None:
     graph, sites = module.graph, [site for site, _ in chosen]
     saved = _saved_images(graph, sites) if saves_channels_last else []
+    _keep_pooled_concatenations_channels_last(sites)
     replacements: dict[Node, Node] = {}
     # All go in before any comes out, since one site's operand may be another's result.
     for (site, decision), vectors in zip(chosen, add_vectors(graph, sites), strict=True):
@@ -66,6 +67,15 @@ def _add_kernel(
         shape = list(value_of(node).shape)
         replacements[node] = graph.call_function(aten.reshape.default, (vector, shape))
     return replacements
+
+
+def _keep_pooled_concatenations_channels_last(sites: Sequence[Site]) -> None:
+    """In torch 2.11 Inductor would store them channels first, and so transpose them twice."""
+    for node in (user for site in sites for user in site.epilogue.end.users):
+        if node.target is aten.cat.default and _is_image(node):
+            is_pooled = any("_pool" in str(user.target) for user in node.users)
+            if is_pooled and value_of(node).is_contiguous(memory_format=torch.channels_last):
+                node.meta["inductor_realize_to_strides"] = True
 
 
 def _saved_images(graph: Graph, sites: Sequence[Site]) -> list[Node]:

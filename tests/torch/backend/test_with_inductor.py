@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch._inductor.utils import run_and_get_code
 
 import convtune
@@ -64,6 +65,16 @@ def test_inductor_allocates_a_real_kernels_statistics_and_workspace(monkeypatch)
         torch.testing.assert_close(compiled(each, w), model(each, w), rtol=1e-4, atol=1e-4)
     assert [(each.problem.epilogue, each.calls) for each in ours.choices()] == [(("stats",), 8)]
     assert "torch.uint8)" in code and f".data_ptr() + {x[:2].nbytes}," in code
+
+
+def test_a_concatenation_that_is_pooled_stays_channels_last(sessions):
+    def model(x, w, b):
+        return F.max_pool2d(torch.cat([layer(x, w, b), layer(x, -w, b)], 1), 3, 2, ceil_mode=True)
+
+    images = torch.randn(2, 4, 8, 8).to(memory_format=torch.channels_last)
+    with inductor_config.patch(force_pointwise_cat=True):  # As on a GPU.
+        _, (code,) = run_and_get_code(compiled_like_torch, model, images, *arguments()[1:])
+    assert "(2, 16, 6, 6), (576, 1, 96, 16)" in code and "(576, 36, 6, 1)" not in code
 
 
 def layer(x, w, b):
