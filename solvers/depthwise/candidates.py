@@ -18,6 +18,9 @@ _MAX_REGISTERS = 235
 _MAX_PRODUCTS = 420
 """In one step, unrolled. Compile time grows with them."""
 _MAX_DOTS = 64
+_MAX_DOT_CHANNELS = 64
+_MAX_UNROLLED_LOADS = 64
+_UNROLLS, _CHANNELS_FIRST_UNROLLS = (1, 2, 4, 7), (4, 7, 10, 14)
 _STRIPS = (1, 2, 3, 4, 7, 8)
 _BAND_COUNTS = (1, 2, 3, 4, 8, 16, 32, 64)
 # block_p and warps
@@ -52,32 +55,32 @@ def fits(plan: Plan, card: Target) -> bool:
 
 
 def _dot_tiles(lightest: Plan) -> Iterator[tuple[int, int, int]]:
-    for block_c in sorted({lightest.block_c, 32}):
-        for block_p, warps in _DOT_TILES:
-            # Any more warps would repeat each other's products.
-            if 16 * warps <= (block_c if lightest.is_weights else max(block_p, block_c)):
-                yield block_p, block_c, warps
+    width = lightest.dot_width
+    for block_p, warps in _DOT_TILES:
+        # Any more warps would repeat each other's products.
+        if 16 * warps <= (width if lightest.is_weights else max(block_p, width)):
+            yield block_p, width, warps
+    if estimates.has_adjacent_channels(lightest, lightest.source) and not lightest.is_weights:
+        # Each warp takes a dot, and together they read more of a cache line.
+        for dots in (2, 4):
+            if dots <= lightest.channel_blocks and dots * width <= _MAX_DOT_CHANNELS:
+                yield SMALLEST_DOT, dots * width, dots
 
 
 def _scalar_tiles(lightest: Plan, card: Target) -> Iterator[tuple[int, int, int]]:
     """Tiles in which a thread's elements make one vector."""
     problem = lightest.problem
-    channels = lightest.total_channels(lightest.target)
-    if estimates.has_adjacent_channels(lightest, lightest.source):
-        widths = sorted({min(width, next_power_of_2(channels)) for width in (16, 32, 64)})
-        vectors = [
-            length
-            for length in (1, 2, 4, 8)
-            if problem.groups % length == 0 and length * problem.x_type.itemsize <= 16
-        ]
-    else:
-        widths, vectors = [1], [1, 2]
-    for block_c, vector, warps in itertools.product(widths, vectors, (1, 4)):
-        if block_p := vector * warps * card.warp_size // block_c:
-            yield block_p, block_c, warps
+    is_channels_last = estimates.has_adjacent_channels(lightest, lightest.source)
+    for vector, warps in itertools.product((1, 2, 4, 8), (1, 4)):
+        if not is_channels_last:
+            if vector <= 2:
+                yield vector * warps * card.warp_size, 1, warps
+        elif problem.groups % vector == 0 and vector * problem.x_type.itemsize <= 16:
+            yield warps, vector * card.warp_size, warps
 
 
 def _band_heights(plan: Plan) -> Iterable[int]:
+    """In steps."""
     if not plan.rolling and not plan.is_weights:
         return (1,)
     return sorted({min(ceil_div(plan.full_steps, bands), MAX_ROWS) for bands in _BAND_COUNTS})
@@ -85,12 +88,34 @@ def _band_heights(plan: Plan) -> Iterable[int]:
 
 def _stage_counts(plan: Plan, card: Target) -> Iterable[int]:
     if plan.is_weights and plan.rolling:
-        return (1, 2)
+        always_prefetches = not plan.uses_dot and estimates.has_adjacent_channels(plan, plan.source)
+        return (2,) if always_prefetches else (1, 2)
     if not plan.rolling and not plan.uses_dot:
         return (2,) if plan.is_weights else (1,)
     if card.is_amd or not estimates.can_pipeline(plan, card):
         return (2,)
-    return (3, 4) if plan.uses_dot else (2, 4)
+    return (4, 3) if plan.uses_dot else (2, 4)
+
+
+def _unrolls(shape: Plan, card: Target) -> Iterable[int]:
+    if not estimates.has_adjacent_channels(shape, shape.source):
+        # There every element needs masks of its own.
+        is_light = estimates.elements_per_thread(shape, card) == 1 and not shape.is_weights
+        return _CHANNELS_FIRST_UNROLLS if is_light else ()
+    if shape.is_weights:
+        # Unrolling spares it the window of y, which a stride leaves short anyway.
+        return _UNROLLS[1:] if shape.step.advance == 1 else ()
+    return _UNROLLS
+
+
+def _unrolled(shape: Plan, card: Target) -> Iterator[Plan]:
+    for unroll in _unrolls(shape, card):
+        plan = replace(shape, rows=unroll, unroll=unroll)
+        is_small = unroll <= shape.full_steps and plan.loads_per_step <= _MAX_UNROLLED_LOADS
+        if is_small and fits(plan, card):
+            # Backward weights takes many steps in a band, so as to leave few partial filters.
+            counts = _band_heights(plan) if plan.is_weights else (1,)
+            yield from (replace(plan, rows=n * unroll) for n in counts if n * unroll <= MAX_ROWS)
 
 
 def _candidates(problem: Problem, card: Target, uses_dot: bool) -> Iterator[Plan]:
@@ -104,6 +129,8 @@ def _candidates(problem: Problem, card: Target, uses_dot: bool) -> Iterator[Plan
         shape = Plan(problem, block_p, block_c, strip, 1, rolling, warps, 1, uses_dot)
         if warps > 1 and block_p >= 2 * max(shape.positions, SMALLEST_DOT):
             continue
+        if rolling and not uses_dot:
+            yield from _unrolled(shape, card)
         for stages in _stage_counts(shape, card):
             plan = replace(shape, stages=stages)
             if fits(plan, card):
@@ -115,6 +142,6 @@ def ranked_plans(problem: Problem, card: Target, uses_dot: bool) -> tuple[Plan, 
     times = {plan: estimates.cycles(plan, card) for plan in _candidates(problem, card, uses_dot)}
 
     def family(plan: Plan) -> tuple[int, ...]:
-        return plan.block_p * plan.block_c // plan.warps, plan.strip, plan.rolling
+        return plan.block_p * plan.block_c // plan.warps, plan.strip, plan.rolling, plan.unroll > 0
 
     return shortlist(times, family)

@@ -7,8 +7,13 @@ class Channels(NamedTuple):
     """Which channels of an image the lanes of a block hold."""
 
     lanes: int
-    per_block: int
+    dots: int
+    """The matrix products that share the lanes equally. Without tensor cores, 1."""
+    per_dot: int
+    """The lanes of each that carry a channel."""
     total: int
+    fold: int
+    """The strips whose channels are laid end to end before they are cut into blocks."""
     lanes_per_channel: int
     """Above 1 for x under a channel multiplier."""
     channels_per_lane: int
@@ -55,6 +60,8 @@ class Walk(NamedTuple):
     pipeline_stages: int
     wide: bool
     """Whether offsets need 64 bits."""
+    overlaps: bool
+    """Whether it is a dependent launch."""
 
 
 class PassAxis(NamedTuple):
@@ -78,11 +85,33 @@ class Filter(NamedTuple):
     source_stride: int
     target_stride: int
     numel: int
+    vector: int
+    """Above 1, a thread loads the filters of so many channels as one run of memory."""
+    tap_block: int
+    """Above 1, neighbouring threads move so many neighbouring taps, which are then transposed."""
+    dot_axis: int
+    """The axis of a tap's tile along which its dots lie side by side."""
+
+
+class Run(NamedTuple):
+    """Neighbouring totals whose products all belong to one row of the target."""
+
+    first: int
+    end: int
+    age: int
+    """The steps since that row's first."""
 
 
 class Products(NamedTuple):
-    """For each running total, the pairs of operands that one step adds to it."""
-
     pairs: tuple[tuple[tuple[int, int], ...], ...]
+    """For each running total, the pairs of operands that one step adds to it."""
+    runs: tuple[Run, ...]
+    """If there are any, a step skips those whose row lies outside the band."""
+    unskipped: int
+    """The first pairs of each total, which are added even so. They move it to its next register."""
+    first_step: int
+    end_step: int
+    """Outside these steps the source is padding, and every run is skipped."""
     uses_dot: bool
+    dots: int
     precision: str

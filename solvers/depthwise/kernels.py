@@ -2,21 +2,27 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from convtune.solvers.depthwise.patches import (
     Lanes,
-    add_products,
-    as_operands,
     band_row,
     find_lanes,
     find_position,
     load_patch,
-    locate_filter,
     open_cursor,
     program_index,
     store_patch,
     zero_patch,
 )
+from convtune.solvers.depthwise.products import (
+    add_products,
+    add_step,
+    as_first_operands,
+    as_operands,
+    join_dots,
+)
+from convtune.solvers.depthwise.taps import filter_lanes, load_taps, store_taps
 from convtune.solvers.igemm.kernels import set_alarm
 from convtune.solvers.shared.epilogue_kernels import apply_steps, load_operand
 
@@ -39,43 +45,53 @@ def rolling_rows(
 ) -> None:
     """Forward or backward data. A source row is loaded once, for every row that it reaches."""
     program = program_index(walk)
-    channel_block = program % walk.channel_blocks
-    position = find_position(walk, program // walk.channel_blocks, 0)
+    channel_block, position_block = program % walk.channel_blocks, program // walk.channel_blocks
     source_lanes = find_lanes(source, channel_block, 0, 1)
     target_lanes = find_lanes(target, channel_block, 0, 1)
+    position = find_position(target, walk, position_block, target_lanes, 0)
     source_row = band_row(source, walk, position)
     target_row = band_row(target, walk, position)
     reader = open_cursor(sources, source, position, source_lanes, position.depth, source_row)
     writer = open_cursor(targets, target, position, target_lanes, position.depth, target_row)
-    scales, biases = _load_per_channel(scale, bias, target_lanes, epilogue)
     if add is not None:
         adder = open_cursor(add, target, position, target_lanes, position.depth, target_row)
 
+    _await_previous_launch(walk)
     if walk.prefetch:
         upcoming = load_patch(reader, source, walk.first_step)
-    filter_lanes = find_lanes(source, channel_block, 0, 0 if products.uses_dot else 1)
-    taps = _load_taps(weights, filter, filter_lanes, target_lanes, products)
+    scales, biases = _load_per_channel(scale, bias, target_lanes, epilogue)
+    if products.uses_dot:
+        source_lanes, target_lanes = filter_lanes(source, target, channel_block, filter.dot_axis)
+    taps = load_taps(weights, filter, source_lanes, target_lanes, walk, products)
+    if walk.prefetch:
+        pixels = as_first_operands(upcoming, walk, products)
     total_type: tl.constexpr = tl.int32 if sources.dtype.element_ty == tl.int8 else tl.float32
     patch_size: tl.constexpr = len(target.patch_rows) * len(target.patch_columns)
     totals = zero_patch(len(products.pairs), walk.block, target.channels.lanes, total_type)
-    fresh = zero_patch(patch_size, walk.block, target.channels.lanes, total_type)
+    totals = as_operands(totals, products)
+    fresh = totals[:patch_size]
     checksum = fresh[0]
+    runs_ahead: tl.constexpr = walk.prefetch and walk.steps > 1
     for step in tl.range(walk.first_step, walk.steps, num_stages=walk.pipeline_stages):
-        if walk.prefetch:
-            pixels = as_operands(upcoming, products)
+        if runs_ahead:
             upcoming = load_patch(reader, source, step + 1)
-        else:
+        elif not walk.prefetch:
             pixels = as_operands(load_patch(reader, source, step), products)
-        totals = add_products(totals, pixels, taps, products)
+        totals = add_step(totals, pixels, taps, step, walk, products)
         target_step = step - (walk.steps - walk.band_steps)
         added = fresh if add is None else load_patch(adder, target, target_step)
-        store_patch(writer, target, target_step, _finish(totals, scales, biases, added, epilogue))
+        if len(products.runs) == 0 or target_step >= 0:
+            finished = _finish(totals, scales, biases, added, epilogue)
+            store_patch(writer, target, target_step, finished)
         if alarms is not None:
             for pixel in tl.static_range(patch_size):
                 checksum += totals[pixel]
         totals = totals[patch_size:] + fresh
+        if runs_ahead:
+            pixels = as_operands(upcoming, products)
+    _release_next_launch(walk)
     if alarms is not None:
-        set_alarm(alarms + program, checksum)
+        set_alarm(alarms + program, join_dots(checksum, 1))
 
 
 @triton.jit
@@ -96,9 +112,10 @@ def row_by_row(
     """Forward or backward data, with only one row of the filter in registers at a time."""
     program = program_index(walk)
     channel_block = program % walk.channel_blocks
-    position = find_position(walk, program // walk.channel_blocks, 0)
     target_lanes = find_lanes(target, channel_block, 0, 1)
+    position = find_position(target, walk, program // walk.channel_blocks, target_lanes, 0)
 
+    _await_previous_launch(walk)
     total_type: tl.constexpr = tl.int32 if sources.dtype.element_ty == tl.int8 else tl.float32
     totals = zero_patch(len(products.pairs), walk.block, target.channels.lanes, total_type)
     for this_pass in tl.range(filter.passes, num_stages=walk.pipeline_stages):
@@ -111,10 +128,11 @@ def row_by_row(
         reader = open_cursor(sources, source, position, source_lanes, depth, row)
         pixels = as_operands(load_patch(reader, source, 0), products)
         row_start = depth_tap * filter.depth.tap_stride + row_tap * filter.height.tap_stride
-        taps = _load_taps(weights + row_start, filter, source_lanes, target_lanes, products)
+        taps = load_taps(weights + row_start, filter, source_lanes, target_lanes, walk, products)
         if filter.is_backward and filter.depth.stride * filter.height.stride > 1:
             taps = _only_where((depth >= 0) & (row >= 0), taps)
         totals = add_products(totals, pixels, taps, products)
+    _release_next_launch(walk)
     writer = open_cursor(targets, target, position, target_lanes, position.depth, position.band)
     scales, biases = _load_per_channel(scale, bias, target_lanes, epilogue)
     added = totals
@@ -143,10 +161,10 @@ def filter_gradient(
     position_block = program // (walk.channel_blocks * filter.passes)
     # A dot sums over strips, so it wants x's tiles transposed. `tl.trans` would stop pipelining.
     x_channel_axis: tl.constexpr = 0 if products.uses_dot else 1
-    x_position = find_position(walk, position_block, 1 - x_channel_axis)
-    y_position = find_position(walk, position_block, 0)
     x_lanes = find_lanes(source, channel_block, 0, x_channel_axis)
     y_lanes = find_lanes(target, channel_block, 0, 1)
+    x_position = find_position(source, walk, position_block, x_lanes, 1 - x_channel_axis)
+    y_position = find_position(target, walk, position_block, y_lanes, 0)
     depth = _reach(x_position.depth, depth_tap, tl.constexpr(filter.depth), False)
     row_shift = row_tap * filter.height.dilation - filter.height.pad
     x_row = band_row(source, walk, x_position) + row_shift
@@ -154,36 +172,57 @@ def filter_gradient(
     x_reader = open_cursor(sources, source, x_position, x_lanes, depth, x_row)
     y_reader = open_cursor(targets, target, y_position, y_lanes, y_position.depth, y_row)
 
+    _await_previous_launch(walk)
     if walk.prefetch:
-        upcoming_x = load_patch(x_reader, source, 0)
-        upcoming_y = load_patch(y_reader, target, 0)
+        upcoming_x, upcoming_y = load_patch(x_reader, source, 0), load_patch(y_reader, target, 0)
+    if walk.prefetch:
+        x_pixels = as_first_operands(upcoming_x, walk, products, x_channel_axis)
+        y_pixels = as_first_operands(upcoming_y, walk, products)
     lanes: tl.constexpr = target.channels.lanes
-    height: tl.constexpr = source.channels.lanes if products.uses_dot else walk.block
-    totals = zero_patch(len(products.pairs), height, lanes, tl.float32)
-    strip: tl.constexpr = len(target.patch_columns)
+    height: tl.constexpr = (
+        source.channels.lanes // products.dots if products.uses_dot else walk.block
+    )
+    totals = as_operands(zero_patch(len(products.pairs), height, lanes, tl.float32), products)
+    patch_size: tl.constexpr = len(target.patch_rows) * len(target.patch_columns)
     kept_rows: tl.constexpr = walk.steps - walk.band_steps
-    y_above = zero_patch(kept_rows * strip, walk.block, lanes, targets.dtype.element_ty)
+    y_above = zero_patch(kept_rows * patch_size, walk.block, lanes, targets.dtype.element_ty)
     y_above = as_operands(y_above, products)
+    runs_ahead: tl.constexpr = walk.prefetch and walk.steps > 1
     for step in tl.range(walk.steps, num_stages=walk.pipeline_stages):
-        if walk.prefetch:
-            y_pixels = as_operands(upcoming_y, products)
-            x_pixels = as_operands(upcoming_x, products)
+        if runs_ahead:
             upcoming_y = load_patch(y_reader, target, step + 1)
             upcoming_x = load_patch(x_reader, source, step + 1)
-        else:
-            x_pixels = as_operands(load_patch(x_reader, source, step), products)
+        elif not walk.prefetch:
+            x_pixels = as_operands(load_patch(x_reader, source, step), products, x_channel_axis)
             y_pixels = as_operands(load_patch(y_reader, target, step), products)
         y_window = y_above + y_pixels
-        totals = add_products(totals, x_pixels, y_window, products)
-        y_above = y_window[strip:]
+        totals = add_step(totals, x_pixels, y_window, step, walk, products)
+        y_above = y_window[patch_size:]
+        if runs_ahead:
+            y_pixels = as_operands(upcoming_y, products)
+            x_pixels = as_operands(upcoming_x, products, x_channel_axis)
+    _release_next_launch(walk)
 
-    offsets, exists = locate_filter(filter, x_lanes, y_lanes)
-    weights += position_block.to(tl.int64) * filter.numel
+    split = position_block.to(tl.int64) * target.channels.fold
+    if target.channels.fold > 1:
+        split += y_lanes.strip
     weights += depth_tap * filter.depth.tap_stride + row_tap * filter.height.tap_stride
-    for tap in tl.static_range(len(totals)):
-        total = totals[tap] if products.uses_dot else tl.sum(totals[tap], 0, keep_dims=True)
-        pointers = weights + offsets + filter.held_offsets[tap]
-        tl.store(pointers, total.to(weights.dtype.element_ty), exists)
+    if products.uses_dot:
+        x_lanes, y_lanes = filter_lanes(source, target, channel_block, filter.dot_axis)
+    store_taps(weights + split * filter.numel, totals, filter, x_lanes, y_lanes, products)
+
+
+@triton.jit
+def _await_previous_launch(walk: tl.constexpr) -> None:
+    if walk.overlaps:
+        cuda.gdc_wait()
+
+
+@triton.jit
+def _release_next_launch(walk: tl.constexpr) -> None:
+    """Only after the walk. Released earlier, its programs fill the multiprocessors unevenly."""
+    if walk.overlaps:
+        cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -201,7 +240,8 @@ def _finish(
     """As many of the first totals as `added` has pixels. Only an `add` step reads those."""
     finished: tl.tuple = ()
     for pixel in tl.static_range(len(added)):
-        finished += (apply_steps(totals[pixel], scales, biases, added[pixel], epilogue),)
+        sums = join_dots(totals[pixel], 1)
+        finished += (apply_steps(sums, scales, biases, added[pixel], epilogue),)
     return finished
 
 
@@ -225,14 +265,3 @@ def _only_where(lands: tl.tensor, taps: tl.tuple) -> tl.tuple:
     for tap in tl.static_range(len(taps)):
         kept += (tl.where(lands, taps[tap], 0.0),)
     return kept
-
-
-@triton.jit
-def _load_taps(
-    weights: tl.tensor, filter: tl.constexpr, source: Lanes, target: Lanes, products: tl.constexpr
-) -> tl.tuple:
-    offsets, exists = locate_filter(filter, source, target)
-    taps: tl.tuple = ()
-    for tap in tl.static_range(len(filter.held_offsets)):
-        taps += (tl.load(weights + offsets + filter.held_offsets[tap], exists, other=0),)
-    return as_operands(taps, products)

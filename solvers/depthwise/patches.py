@@ -27,6 +27,8 @@ class Lanes(NamedTuple):
     within_group: tl.tensor
     offset: tl.tensor
     exists: tl.tensor
+    strip: tl.tensor
+    """Among those of a fold."""
 
 
 class Cursor(NamedTuple):
@@ -46,9 +48,23 @@ def program_index(walk: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def find_position(walk: tl.constexpr, position_block: tl.tensor, axis: tl.constexpr) -> Position:
+def along(count: tl.constexpr, axis: tl.constexpr) -> tl.tensor:
+    """The indices along one axis of a tile."""
+    return tl.expand_dims(tl.arange(0, count), 1 - axis)
+
+
+@triton.jit
+def find_position(
+    image: tl.constexpr,
+    walk: tl.constexpr,
+    position_block: tl.tensor,
+    lanes: Lanes,
+    axis: tl.constexpr,
+) -> Position:
     """Strips along one axis of a tile."""
-    index = position_block * walk.block + tl.expand_dims(tl.arange(0, walk.block), 1 - axis)
+    index = position_block * walk.block + along(walk.block, axis)
+    if image.channels.fold > 1:
+        index = index * image.channels.fold + lanes.strip
     plane = index // (walk.strips * walk.bands)
     band = index // walk.strips % walk.bands
     return Position(
@@ -61,10 +77,26 @@ def find_lanes(
     image: tl.constexpr, channel_block: tl.tensor, member: tl.tensor, axis: tl.constexpr
 ) -> Lanes:
     """Lanes along one axis of a tile. `member` picks among the channels of one lane."""
+    lanes: Lanes = describe_lanes(image, channel_block, member, along(image.channels.lanes, axis))
+    return lanes
+
+
+@triton.jit
+def describe_lanes(
+    image: tl.constexpr, channel_block: tl.tensor, member: tl.tensor, lane: tl.tensor
+) -> Lanes:
     channels: tl.constexpr = image.channels
-    lane = tl.expand_dims(tl.arange(0, channels.lanes), 1 - axis)
-    index = channel_block * channels.per_block + lane
-    exists = (lane < channels.per_block) & (index < channels.total)
+    dot_lanes: tl.constexpr = channels.lanes // channels.dots
+    if channels.per_dot == dot_lanes:
+        index = channel_block * channels.lanes + lane
+        exists = index < channels.fold * channels.total
+    else:
+        dot = channel_block * channels.dots + lane // dot_lanes
+        index = dot * channels.per_dot + lane % dot_lanes
+        exists = (lane % dot_lanes < channels.per_dot) & (index < channels.total)
+    strip = index // channels.total
+    if channels.fold > 1:
+        index %= channels.total
     if channels.lanes_per_channel > 1:
         index //= channels.lanes_per_channel
     if channels.channels_per_lane > 1:
@@ -75,7 +107,7 @@ def find_lanes(
         offset = index * channels.stride
     else:
         offset = group * channels.group_stride + within_group * channels.stride
-    return Lanes(group, within_group, offset, exists)
+    return Lanes(group, within_group, offset, exists, strip)
 
 
 @triton.jit
@@ -132,17 +164,6 @@ def store_patch(cursor: Cursor, image: tl.constexpr, step: tl.tensor, totals: tl
 
 
 @triton.jit
-def locate_filter(filter: tl.constexpr, source: Lanes, target: Lanes) -> tl.tuple:
-    """The first tap's offset for each pair of lanes, and whether the two share a group."""
-    offsets = (
-        target.group * filter.group_stride
-        + target.within_group * filter.target_stride
-        + source.within_group * filter.source_stride
-    )
-    return offsets, source.exists & target.exists & (source.group == target.group)
-
-
-@triton.jit
 def zero_patch(
     count: tl.constexpr, height: tl.constexpr, width: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tuple:
@@ -150,35 +171,3 @@ def zero_patch(
     for _ in tl.static_range(count):
         patch += (tl.full((height, width), 0, dtype),)
     return patch
-
-
-@triton.jit
-def as_operands(patch: tl.tuple, products: tl.constexpr) -> tl.tuple:
-    """Tensor cores widen their operands themselves. Other arithmetic needs it done first."""
-    operands: tl.tuple = ()
-    for pixel in tl.static_range(len(patch)):
-        tile = patch[pixel]
-        if not products.uses_dot:
-            tile = tile.to(tl.int32 if tile.dtype == tl.int8 else tl.float32)
-        operands += (tile,)
-    return operands
-
-
-@triton.jit
-def add_products(
-    totals: tl.tuple, lefts: tl.tuple, rights: tl.tuple, products: tl.constexpr
-) -> tl.tuple:
-    sums: tl.tuple = ()
-    for place in tl.static_range(len(totals)):
-        total = totals[place]
-        for pair in tl.static_range(len(products.pairs[place])):
-            left = lefts[products.pairs[place][pair][0]]
-            right = rights[products.pairs[place][pair][1]]
-            if products.uses_dot:
-                total = tl.dot(left, right, total, input_precision=products.precision)
-            elif total.dtype == tl.int32:
-                total += left * right
-            else:
-                total = tl.fma(left, right.broadcast_to(left.shape), total)
-        sums += (total,)
-    return sums

@@ -32,6 +32,7 @@ def _space(min_block: int, max_block_p: int, max_block_c: int) -> Mapping[str, S
         rolling=(0, 1),
         warps=_powers_of_2(1, 16),
         stages=range(1, 7),
+        unroll=range(17),
     )
 
 
@@ -65,6 +66,8 @@ class _StripSolver(TypedSolver[Plan]):
         card = ranked_as(target)
         if plan.rolling and (reason := candidates.why_cannot_roll(problem, self.uses_dot)):
             return reason
+        if plan.unroll and not plan.rolling:
+            return "unroll needs rolling=1, which holds the whole filter"
         tiles = max(plan.products_per_step, plan.live_targets)
         if tiles * estimates.elements_per_thread(plan, card) > _MAX_UNROLLED:
             return "a step unrolls into too much code: shrink the tile or strip, or set rolling=0"
@@ -85,7 +88,7 @@ class Depthwise(_StripSolver):
 
     name = "depthwise"
     uses_dot = False
-    space = _space(1, max_block_p=1024, max_block_c=256)
+    space = _space(1, max_block_p=1024, max_block_c=1024)
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
         if problem.group_in_channels > 1:
@@ -105,7 +108,7 @@ class SmallGroups(_StripSolver):
 
     name = "small_groups"
     uses_dot = True
-    space = _space(SMALLEST_DOT, max_block_p=256, max_block_c=64)
+    space = _space(SMALLEST_DOT, max_block_p=256, max_block_c=128)
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
         if problem.groups == 1 or problem.group_in_channels == 1:

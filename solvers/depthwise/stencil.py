@@ -5,7 +5,7 @@ the image that it reads, and the *target* the image at the filter's other end: x
 backward data, where they change places.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ class Strip:
     advance: int
     """Source pixels from one strip to the next. A link counts its source from the strip's start."""
     links: tuple[Link, ...]
+    stands_alone: bool = False
+    """Walking down rows, whether a step loads all that its targets need, and leaves none live."""
 
     @cached_property
     def sources(self) -> tuple[int, ...]:
@@ -37,13 +39,21 @@ class Strip:
         return self.sources[-1] - self.sources[0] + 1
 
     @property
+    def _step_span(self) -> int:
+        return self.span if self.stands_alone else self.advance
+
+    @property
     def lifetime(self) -> int:
         """Walking down rows, the number of steps whose sources reach any one target."""
-        return (self.span - 1) // self.advance + 1
+        return (self.span - 1) // self._step_span + 1
+
+    def age(self, link: Link) -> int:
+        """Walking down rows, which of its target's steps a link belongs to."""
+        return (link.source - self.sources[0]) // self._step_span
 
     def step_source(self, link: Link) -> int:
         """Walking down rows, which of its step's rows a link reads."""
-        return (link.source - self.sources[0]) % self.advance
+        return (link.source - self.sources[0]) % self._step_span
 
     @cached_property
     def step_sources(self) -> tuple[int, ...]:
@@ -51,8 +61,7 @@ class Strip:
 
     def slot(self, link: Link) -> int:
         """Walking down rows, a link's place among the live target rows, the oldest first."""
-        age = (link.source - self.sources[0]) // self.advance
-        return (self.lifetime - 1 - age) * self.targets + link.target
+        return (self.lifetime - 1 - self.age(link)) * self.targets + link.target
 
 
 @lru_cache(maxsize=256)
@@ -72,6 +81,18 @@ def strip_of(axis: Axis, length: int, is_backward: bool) -> Strip:
         for tap in range(axis.filter)
     ]
     return Strip(length, length * axis.stride, tuple(links))
+
+
+@lru_cache(maxsize=256)
+def lone_strip_of(axis: Axis, length: int, is_backward: bool) -> Strip:
+    """Likewise, standing alone. If it covers the axis, it leaves out the products of padding."""
+    strip = strip_of(axis, length, is_backward)
+    sources, targets = (axis.out, axis.size) if is_backward else (axis.size, axis.out)
+    real = tuple(
+        link for link in strip.links if 0 <= link.source < sources and link.target < targets
+    )
+    links = real if real and strip.targets >= targets else strip.links
+    return replace(strip, links=links, stands_alone=True)
 
 
 def step_links(rows: Strip, columns: Strip, filter_width: int) -> list[Link]:

@@ -28,6 +28,7 @@ walks = st.fixed_dictionaries(
         "rolling": st.integers(0, 1),
         "warps": st.just(2),
         "stages": st.integers(1, 3),
+        "unroll": st.sampled_from((0, 0, 2)),
     }
 )
 
@@ -76,13 +77,47 @@ def test_random_small_group_problems_pass_with_random_configs(problem, walk):
 def test_ragged_bands_strips_and_channel_blocks_pass(solver, groups, rolling, direction):
     axes = (Axis(5, 3, 2, 1, 1, 1), Axis(3, 2, 1, 1, 0, 1))
     problem = layer(direction, 2, (18, 18), 5, 3, groups=groups, axes=axes)
-    fields = {"block_p": 32, "block_c": 16, "strip": 2, "rows": 2, "stages": 2}
+    fields = {"block_p": 32, "block_c": 16, "strip": 2, "rows": 2, "stages": 2, "unroll": 0}
     assert_passes(solver, problem, rolling=rolling, **fields)
+
+
+@pytest.mark.parametrize("direction", Direction)
+@pytest.mark.parametrize(("solver", "groups"), [(DEPTHWISE, 18), (SMALL_GROUPS, 6)])
+@pytest.mark.parametrize(("unroll", "rows"), [(2, 2), (1, 2), (3, 3)])
+def test_steps_that_finish_their_rows_alone_pass(solver, groups, unroll, rows, direction):
+    axes = (Axis(5, 3, 2, 1, 1, 1), Axis(3, 2, 1, 1, 0, 1))
+    problem = layer(direction, 2, (18, 18), 5, 3, groups=groups, axes=axes)
+    fields = {"block_p": 32, "block_c": 16, "strip": 2, "warps": 4, "stages": 2}
+    assert_passes(solver, problem, rolling=1, unroll=unroll, rows=rows, **fields)
+
+
+@pytest.mark.parametrize("direction", Direction)
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_tall_filter_skips_the_rows_outside_a_band(rows, direction):
+    axes = (Axis(5, 6, 1, 1, 3, 2), Axis(2, 3, 1, 1, 1, 1))
+    problem = layer(direction, 3, (12, 12), 5, 3, groups=12, axes=axes)
+    fields = {"block_p": 2, "block_c": 32, "strip": 2, "warps": 1, "stages": 2, "unroll": 0}
+    assert DEPTHWISE.typed(problem, {**fields, "rows": rows, "rolling": 1}).skips
+    assert_passes(DEPTHWISE, problem, rolling=1, rows=rows, **fields)
+
+
+@pytest.mark.parametrize("direction", Direction)
+@pytest.mark.parametrize("channels", [(40, 40), (30, 20)], ids=str)
+def test_a_block_of_several_dots_passes(channels, direction):
+    problem = layer(direction, 1, channels, 3, 2, groups=10)
+    fields = {"block_p": 16, "block_c": 32, "strip": 2, "rows": 4, "warps": 2, "stages": 3}
+    assert_passes(SMALL_GROUPS, problem, rolling=1, **fields)
+
+
+def test_ragged_channels_leave_no_lane_idle():
+    problem = layer("fwd", 8, (144, 144), 56, 3, groups=144)
+    plan = DEPTHWISE.typed(problem, DEPTHWISE.default_config(problem, HOPPER))
+    assert plan.channel_blocks * plan.block_c == plan.fold * 144
 
 
 def test_backward_weights_sums_the_partial_filters_of_many_blocks():
     problem = layer("wrw", 5, (4, 8), 2, 2, groups=4, layout="NCHW", dtype="bf16")
-    assert_passes(DEPTHWISE, problem, block_p=4, block_c=8, strip=2, rows=3, rolling=1)
+    assert_passes(DEPTHWISE, problem, block_p=4, block_c=8, strip=2, rows=3, rolling=1, unroll=0)
 
 
 def test_offsets_beyond_32_bits_reach_the_right_pixels(tmp_path):

@@ -81,6 +81,11 @@ CASES = {
         layer("wrw", 1, (4, 4), 4, 3, groups=4),
         STRIPS | {"rolling": 1},
     ),
+    "depthwise, weights that skip the rows outside a band": (
+        DEPTHWISE,
+        layer("wrw", 1, (4, 4), 4, 3, groups=4, axes=(Axis(4, 5, 1, 1, 2, 2), Axis(2, 1))),
+        STRIPS | {"rolling": 1},
+    ),
     "depthwise, a strip past y's edge": (
         DEPTHWISE,
         layer("wrw", 1, (4, 4), 5, 3, groups=4),

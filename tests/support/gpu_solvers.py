@@ -22,7 +22,7 @@ IGEMM, BF16X6, STEM = ImplicitGemm(), EmulatedFp32(), StemSolver()
 DEPTHWISE, SMALL_GROUPS = Depthwise(), SmallGroups()
 TILE = {"block_m": 64, "block_n": 16, "block_k": 16, "warps": 4, "split_k": 1}
 UNPACKED = TILE | {"pack_a": 0, "pack_b": 0}
-STRIPS = {"block_p": 16, "block_c": 16, "strip": 2, "rows": 2, "warps": 1, "stages": 2}
+STRIPS = {"block_p": 16, "block_c": 16, "strip": 2, "rows": 2, "warps": 1, "stages": 2, "unroll": 0}
 PLAIN_HOPPER = {"warpgroups": 1, "ping_pong": False, "slabs": 1, "stages": 2, "splits": 1} | {
     "resident": False,
     "halo": False,
