@@ -169,8 +169,10 @@ class Misreading(Fused):
         return super().values(buffers | {name: self.change(buffers[name]) for name in self.names})
 
 
-def test_operands_cut_to_tf32_where_it_was_asked_for():
-    problem = replace(fused_problem("scale,bias,silu", DType.FP32), math=Math.TF32)
+@pytest.mark.parametrize("epilogue", ["scale,bias,silu", "add,stats"])
+def test_operands_cut_to_tf32_where_it_was_asked_for(epilogue):
+    # Each channel draws a weight, and only a few of those might lose a bit.
+    problem = replace(fused_problem(epilogue, DType.FP32, out_channels=400), math=Math.TF32)
     assert_passes(Misreading(problem, lambda v: (v.view(np.int32) & -8192).view(F32), "xw"))
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from math import inf, nan
 
+import numpy as np
+
 from convtune.core.arrays import Array
 from convtune.core.dtypes import DType
 from convtune.core.trial import Fault
@@ -184,8 +186,7 @@ def _at_magnitude(exposure: Exposure, name: str, exponent: int, of_sums: int) ->
 
 def _units(exposure: Exposure) -> Data:
     source = exposure.source
-    weights = channel_weights(source)
-    weights *= TERM / abs(weights) if source.is_float else 1
+    weights = np.sign(channel_weights(source)) * np.float32(TERM if source.is_float else 1)
     made = copied(source, exposure.exact, drawn(source, source.xp.sign), weights, 1.5 * TERM)
     return made._replace(epilogue=exposure.integers(1.0))
 
