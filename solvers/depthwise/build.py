@@ -18,14 +18,15 @@ from convtune.solvers.depthwise.constants import (
 )
 from convtune.solvers.depthwise.plan import MANY_TAPS, Plan
 from convtune.solvers.depthwise.stencil import step_links
-from convtune.solvers.igemm.repair import with_alarms, with_repair
+from convtune.solvers.igemm.indexing import VECTOR_BYTES
+from convtune.solvers.igemm.repair import ALARMS, with_repair
 from convtune.solvers.igemm.statistics import with_statistics
+from convtune.solvers.shared.arguments import with_optional
 from convtune.solvers.shared.arithmetic import ceil_div
 from convtune.solvers.shared.card import can_overlap_launches, dot_precision, ranked_as
 from convtune.solvers.shared.epilogue import Epilogue, with_epilogue
 from convtune.solvers.shared.repack import Pointers, with_copies
 
-_VECTOR_BYTES = 16
 _FEWEST_CHANNELS, _FEWEST_TAPS = 16, 4
 """With fewer in a block, taps are simply gathered."""
 
@@ -63,7 +64,9 @@ def _launch(plan: Plan, target: Target, pointers: Pointers) -> Launch:
     )
     if not plan.is_weights:
         launch = with_epilogue(launch, Epilogue.of(problem), pointers)
-    return with_alarms(launch, plan.makes_false_nans) if source is kernels.rolling_rows else launch
+    if source is kernels.rolling_rows:
+        launch = with_optional(launch, ALARMS, plan.makes_false_nans)
+    return launch
 
 
 def _channels(plan: Plan, role: Role) -> Channels:
@@ -146,7 +149,7 @@ def _tap_access(plan: Plan, card: Target) -> tuple[int, int]:
     if plan.is_weights:
         return 1, 8 if has_many else 4
     elements = int(estimates.elements_per_thread(plan, card))
-    vector = min(elements, _VECTOR_BYTES // problem.w_type.itemsize)
+    vector = min(elements, VECTOR_BYTES // problem.w_type.itemsize)
     is_one_run = problem.group_out_channels == 1 and problem.w.stride("G") == plan.held_taps
     # Taps in any other layout would impose it on the tiles that come from Triton's pipeline.
     is_wanted = vector > 1 and (plan.pipeline_stages > 1 or not has_many)

@@ -9,6 +9,7 @@ from convtune.core.problem import Direction, Problem
 from convtune.core.target import Target
 from convtune.solvers.depthwise import estimates
 from convtune.solvers.depthwise.plan import SMALLEST_DOT, Plan
+from convtune.solvers.igemm.indexing import VECTOR_BYTES
 from convtune.solvers.shared.arithmetic import ceil_div, next_power_of_2
 from convtune.solvers.shared.shortlist import shortlist
 
@@ -75,7 +76,7 @@ def _scalar_tiles(lightest: Plan, card: Target) -> Iterator[tuple[int, int, int]
         if not is_channels_last:
             if vector <= 2:
                 yield vector * warps * card.warp_size, 1, warps
-        elif problem.groups % vector == 0 and vector * problem.x_type.itemsize <= 16:
+        elif problem.groups % vector == 0 and vector * problem.x_type.itemsize <= VECTOR_BYTES:
             yield warps, vector * card.warp_size, warps
 
 

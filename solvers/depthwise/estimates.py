@@ -5,12 +5,12 @@ from math import ceil
 from convtune.core.problem import Role
 from convtune.core.target import Target
 from convtune.solvers.depthwise.plan import MANY_TAPS, Plan
+from convtune.solvers.igemm.indexing import VECTOR_BYTES
 from convtune.solvers.shared import card as figures
 from convtune.solvers.shared.occupancy import likely_resident_blocks
 
 _CACHE_LINE_BYTES = 128
 _SECTOR_BYTES = 32
-_WIDEST_COPY = 16
 _PRODUCTS_PER_MMA = 2048
 _SCHEDULERS = 4
 
@@ -125,7 +125,7 @@ def _cycles_per_line(plan: Plan, card: Target) -> float:
     cycles = 3.5 if plan.uses_dot else 1.5 if is_channels_last else 1
     if plan.pipeline_stages > 1:
         # Only the widest copies pass by the first cache.
-        return cycles * (1.6 if elements * plan.problem.x_type.itemsize < _WIDEST_COPY else 1)
+        return cycles * (1.6 if elements * plan.problem.x_type.itemsize < VECTOR_BYTES else 1)
     # As measured, more than two channels to a thread seldom pay.
     return cycles * (2.5 if elements > 2 and not plan.uses_dot else 1)
 

@@ -175,7 +175,6 @@ def filter_gradient(
     _await_previous_launch(walk)
     if walk.prefetch:
         upcoming_x, upcoming_y = load_patch(x_reader, source, 0), load_patch(y_reader, target, 0)
-    if walk.prefetch:
         x_pixels = as_first_operands(upcoming_x, walk, products, x_channel_axis)
         y_pixels = as_first_operands(upcoming_y, walk, products)
     lanes: tl.constexpr = target.channels.lanes

@@ -11,8 +11,9 @@ from convtune.solvers.hopper.kernels.gemm import DATA, WEIGHTS, hopper_convoluti
 from convtune.solvers.hopper.operands import Operands, has_filter_transposed, multiplied_type
 from convtune.solvers.hopper.plan import A_TILE_ROWS, Plan
 from convtune.solvers.hopper.planning import REGISTERS, a_role
-from convtune.solvers.igemm.repair import with_alarms, with_repair
-from convtune.solvers.igemm.statistics import with_shares, with_statistics
+from convtune.solvers.igemm.repair import ALARMS, with_repair
+from convtune.solvers.igemm.statistics import FUSED_SHARES, with_statistics
+from convtune.solvers.shared.arguments import with_optional
 from convtune.solvers.shared.epilogue import Epilogue, with_epilogue
 from convtune.solvers.shared.repack import Pieces, Pointers, with_copies
 
@@ -90,8 +91,10 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
     if "add" in pipeline.operands:
         fused["add"] = replace(result, buffer=buffers["add"].buffer)
     epilogue = Epilogue.of(problem) if plan.schedule.splits == 1 else Epilogue()
-    launch = with_shares(with_epilogue(launch, epilogue, fused), pipeline.takes_moments)
-    return with_alarms(launch, plan.makes_false_nans)
+    launch = with_optional(
+        with_epilogue(launch, epilogue, fused), FUSED_SHARES, pipeline.takes_moments
+    )
+    return with_optional(launch, ALARMS, plan.makes_false_nans)
 
 
 def _pixel_axes(operands: Operands, plan: Plan, role: Role, channels: int) -> list[_MapAxis]:

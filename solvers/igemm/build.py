@@ -7,9 +7,10 @@ from convtune.core.target import Target
 from convtune.solvers.igemm import kernels
 from convtune.solvers.igemm.gemm import lower
 from convtune.solvers.igemm.pieces import cut_into_pieces
-from convtune.solvers.igemm.repair import with_alarms, with_repair
+from convtune.solvers.igemm.repair import ALARMS, with_repair
 from convtune.solvers.igemm.statistics import with_statistics
 from convtune.solvers.igemm.tiling import Tiling
+from convtune.solvers.shared.arguments import with_optional
 from convtune.solvers.shared.card import dot_precision
 from convtune.solvers.shared.epilogue import Epilogue, with_epilogue
 from convtune.solvers.shared.packing import Packing
@@ -33,7 +34,7 @@ def build_kernel(problem: Problem, tiling: Tiling, target: Target) -> Kernel:
             constants={"gemm": gemm},
             options={"num_warps": tiling.warps, "num_stages": tiling.stages},
         )
-        return with_alarms(with_epilogue(launch, epilogue, pointers), needs_repair)
+        return with_optional(with_epilogue(launch, epilogue, pointers), ALARMS, needs_repair)
 
     kernel = with_copies(problem, target, product, packings, tiling.split_k, pieces)
     if needs_repair:

@@ -18,6 +18,7 @@ from convtune.core.target import Target
 from convtune.solvers.igemm import kernels
 from convtune.solvers.igemm.gemm import lower
 from convtune.solvers.igemm.plan import make_plan
+from convtune.solvers.shared.arguments import with_optional
 from convtune.solvers.shared.arithmetic import next_power_of_2
 from convtune.solvers.shared.card import (
     can_overlap_launches,
@@ -29,7 +30,7 @@ from convtune.solvers.shared.epilogue import Epilogue, pointers_of, with_epilogu
 from convtune.solvers.shared.packing import Packing
 from convtune.solvers.shared.repack import pack_launch
 
-_ALARMS = Pointer("alarms", DType.I8)
+ALARMS = Pointer("alarms", DType.I8)
 
 _NARROWEST_TILE, _WIDEST_TILE = 16, 64
 _OPERAND_TILE_BYTES = 4096
@@ -37,13 +38,6 @@ _OPERAND_TILE_BYTES = 4096
 _MAX_ALARM_BLOCK = 8192
 # For each multiprocessor. With alarms, every program reads them all.
 _PROGRAMS_WITH_ALARMS, _PROGRAMS_WITHOUT = 1, 8
-
-
-def with_alarms(launch: Launch, is_wanted: bool) -> Launch:
-    """Gives the source's last run-time argument, `alarms`: their workspace, or None."""
-    if is_wanted:
-        return replace(launch, arguments={**launch.arguments, "alarms": _ALARMS})
-    return replace(launch, constants={**launch.constants, "alarms": None})
 
 
 def with_repair(kernel: Kernel, problem: Problem, target: Target, alarms_each: int = 1) -> Kernel:
@@ -76,7 +70,7 @@ def with_repair(kernel: Kernel, problem: Problem, target: Target, alarms_each: i
         },
         name="repair",
     )
-    workspaces = {_ALARMS.buffer: Workspace(_ALARMS.dtype, alarms)} if alarms else {}
+    workspaces = {ALARMS.buffer: Workspace(ALARMS.dtype, alarms)} if alarms else {}
     saving = []
     if add := operands.get("add"):
         # It may be the result itself, which has been overwritten by then.
@@ -84,5 +78,7 @@ def with_repair(kernel: Kernel, problem: Problem, target: Target, alarms_each: i
         workspaces[saved.buffer] = Workspace(add.dtype, problem.result.numel)
         copy = pack_launch(add, saved, Packing.like(problem.result, problem.result), target)
         saving.append(replace(copy, name="save_add"))
-    repair = with_alarms(with_epilogue(repair, Epilogue.of(problem), operands), alarms > 0)
+    repair = with_optional(
+        with_epilogue(repair, Epilogue.of(problem), operands), ALARMS, alarms > 0
+    )
     return Kernel([*saving, *kernel.launches, repair], {**kernel.workspaces, **workspaces})

@@ -5,7 +5,6 @@ result does. A last launch combines them in a fixed order. Both launches here su
 pivot that lies among the values, so a large mean cancels nothing.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import triton
@@ -28,7 +27,7 @@ from convtune.solvers.shared.epilogue_shares import (
 from convtune.solvers.shared.overlap import follow_previous_launch
 
 _SHARES = Pointer("shares", DType.FP64)
-_FUSED_SHARES = Pointer("shares", DType.FP32)
+FUSED_SHARES = Pointer("shares", DType.FP32)
 _WARPS = 8
 _TILE_ELEMENTS = 4096
 _MAX_TILE_CHANNELS = 64
@@ -65,13 +64,6 @@ class _Table(NamedTuple):
     unrolled: int
 
 
-def with_shares(launch: Launch, is_wanted: bool) -> Launch:
-    """Gives the source's next run-time argument, `shares`: their workspace, or None."""
-    if is_wanted:
-        return replace(launch, arguments={**launch.arguments, "shares": _FUSED_SHARES})
-    return replace(launch, constants={**launch.constants, "shares": None})
-
-
 def with_statistics(
     kernel: Kernel, problem: Problem, target: Target, fused_shares: int = 0
 ) -> Kernel:
@@ -80,7 +72,7 @@ def with_statistics(
         return kernel
     tiles, launches = _cut_into_tiles(problem, target), list(kernel.launches)
     options = {"num_warps": _WARPS, "num_stages": 1, "launch_pdl": tiles.overlaps}
-    shares, count = _FUSED_SHARES, fused_shares
+    shares, count = FUSED_SHARES, fused_shares
     if not any("shares" in launch.arguments for launch in launches):
         shares, count = _SHARES, tiles.splits
         operands = {"result": Pointer(problem.result_role, problem.result.dtype), "shares": shares}

@@ -3,7 +3,8 @@
 from convtune.core.launches import Kernel, Launch
 from convtune.core.problem import ROLES, Problem
 from convtune.core.target import Target
-from convtune.solvers.igemm.statistics import with_shares, with_statistics
+from convtune.solvers.igemm.statistics import FUSED_SHARES, with_statistics
+from convtune.solvers.shared.arguments import with_optional
 from convtune.solvers.shared.epilogue import Epilogue, with_epilogue
 from convtune.solvers.shared.repack import Pointers, with_copies
 from convtune.solvers.stem.forward import stem_forward
@@ -23,7 +24,7 @@ def build_kernel(problem: Problem, plan: Plan, registers: int, target: Target) -
         if plan.is_weights:
             return launch
         launch = with_epilogue(launch, Epilogue.of(problem), pointers)
-        return with_shares(launch, plan.takes_moments)
+        return with_optional(launch, FUSED_SHARES, plan.takes_moments)
 
     kernel = with_copies(problem, target, main, {}, plan.shares if plan.is_weights else 1)
     return with_statistics(kernel, problem, target, plan.shares)

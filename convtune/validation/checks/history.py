@@ -193,7 +193,6 @@ def _lone(source: Ingredients, role: str, places: list[Coordinates], value: floa
         put(source.problem.tensor(role), operand, where, value, source.arrays)
     operands = source.changed(source.basic(EXACT), source.other(role), signs_times(1.0))
     operands[role] = operand
-    spans = [kept_span(source.problem, role, where) for where in places]
-    span = slice(min(each.start for each in spans), max(each.stop for each in spans))
+    span = kept_span(source.problem, role, *places)
     zeros = source.zeros(source.problem.result_role)
     return single_terms(source, operands, source.amended(zeros, operands, role, span))

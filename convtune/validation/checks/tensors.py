@@ -111,10 +111,10 @@ def result_axis(problem: Problem, role: str) -> str:
     return "N" if _INDICES[problem.result_role][0] in _INDICES[role] else "C"
 
 
-def kept_span(problem: Problem, role: str, where: Coordinates) -> slice:
+def kept_span(problem: Problem, role: str, *places: Coordinates) -> slice:
     """Where an operand's elements lie on its `kept_axis`."""
-    indices = where[kept_axis(problem, role)]
-    return slice(int(np.min(indices)), int(np.max(indices)) + 1)
+    indices = np.hstack([where[kept_axis(problem, role)] for where in places])
+    return slice(int(indices.min()), int(indices.max()) + 1)
 
 
 def narrowed(problem: Problem, role: str, span: slice) -> Problem:
