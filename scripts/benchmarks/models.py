@@ -45,8 +45,8 @@ PARTS = {
     "unet": [Row("unet", 8, 1.3)],
     "convnext_tiny": [Row("convnext_tiny", 64, 1.2)],
     "training": [Row("resnet50", 128, 1.2, trains=True)],
-    "others-1": [Row("vgg16_bn"), Row("resnext50_32x4d"), Row("squeezenet1_1")],
-    "others-2": [Row("efficientnet_b0"), Row("regnet_y_800mf"), Row("shufflenet_v2_x1_0")],
+    "others-1": [Row("vgg16_bn"), Row("resnet18"), Row("resnext50_32x4d")],
+    "others-2": [Row("googlenet"), Row("mnasnet1_0"), Row("mobilenet_v3_large")],
 }
 OTHERS_TARGET = 1.2
 MAX_COMPILE_SECONDS = 90
