@@ -41,3 +41,9 @@ def epochs_of(graph: Graph) -> dict[Node, int]:
         epochs[node] = count
         count += has_effects(node)
     return epochs
+
+
+def visible_outputs(graph: Graph) -> set[Node]:
+    """The others are saved for the backward pass."""
+    output = graph.output_node()
+    return {output.args[0][at] for at in output.meta.get("user_visible_output_idxs", ())}

@@ -6,8 +6,17 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from convtune.core.problem import Direction
 from convtune.torch.backend import linears, operators
-from convtune.torch.backend.nodes import aten, has_effects, is_static, is_view, value_of
+from convtune.torch.backend.batching import batch_results, batch_weight_casts
+from convtune.torch.backend.nodes import (
+    aten,
+    has_effects,
+    is_static,
+    is_view,
+    value_of,
+    visible_outputs,
+)
 from convtune.torch.backend.sites import Site
 from convtune.torch.backend.vectors import add_vectors
 from convtune.torch.decisions import Decision
@@ -33,6 +42,9 @@ def rewrite(
     for source, rank in {site.source: value_of(site.epilogue.end).dim() for site in sites}.items():
         if source.users:
             _narrow_backward(graph, source, rank)
+    batch_weight_casts(graph, (site.factors["w"] for site in sites if "w" in site.factors))
+    ends = (site.epilogue.end for site in sites if site.problem.direction is Direction.WRW)
+    batch_results(graph, {replacements[end] for end in ends})
     graph.lint()
     module.recompile()
 
@@ -89,11 +101,10 @@ def _saved_images(graph: Graph, sites: Sequence[Site]) -> list[Node]:
         if is_like and not is_view(node) and not images.isdisjoint(node.all_input_nodes):
             images.add(node)
     images.update(factor for site in sites for factor in site.factors.values())
-    output = graph.output_node()
-    visible = {output.args[0][at] for at in output.meta.get("user_visible_output_idxs", ())}
+    visible = visible_outputs(graph)
     return [
         node
-        for node in output.all_input_nodes
+        for node in graph.output_node().all_input_nodes
         if node in images and node not in visible and _is_image(node)
         if value_of(node).is_contiguous() and not has_effects(node)
         if not value_of(node).is_contiguous(memory_format=torch.channels_last)

@@ -214,6 +214,44 @@ def test_autocast_gives_problems_of_its_type(sessions):
     assert {(each.x_type, each.bias_type) for each in sessions[0]} == {("bf16", "fp32")}
 
 
+def test_a_training_step_batches_its_casts_and_batch_norms_vectors(graphs):
+    layers = [(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4)) for _ in range(3)]
+    model = randomized(nn.Sequential(*(each for pair in layers for each in pair)))
+    with torch.autocast("cpu", torch.float16):
+        compiled_like_torch(model, torch.randn(2, 4, 3, 3), tolerance=0.03)
+    (weights, vectors), (gradients,) = (
+        [[each.meta["val"].dim() for each in node.args[0]] for node in batches(module)]
+        for module in graphs
+    )
+    assert weights == [4] * 3 and gradients.count(4) == 3
+    assert vectors.count(0) == 3 and vectors.count(1) >= 6
+
+
+def test_a_weight_is_cast_after_it_was_written_to(graphs):
+    def model(x, first, second):
+        hidden = F.conv2d(x, first.half())
+        return F.conv2d(hidden, second.mul_(2).half())
+
+    x, *weights = tensors((2, 4, 3, 3), (4, 4, 1, 1), (4, 4, 1, 1))
+    compiled_like_torch(model, x.half(), *weights, tolerance=0.03)
+    assert ran() == {"fwd": 2} and not batches(graphs[0])
+
+
+def test_buffers_that_are_written_from_each_other_are_not_batched(graphs):
+    def model(x, w, first, second, third, fourth):
+        values = second * 2, first + 1, third + 1, fourth * 2
+        for buffer, value in zip((first, second, third, fourth), values, strict=True):
+            buffer.copy_(value)
+        return F.conv2d(x, w)
+
+    compiled_like_torch(model, *tensors((2, 4, 3, 3), (4, 4, 1, 1), 2, 2, 3, 4))
+    assert [len(each.meta["val"]) for each in batches(graphs[0])[0].args[0]] == [3, 4]
+
+
+def batches(module):
+    return module.graph.find_nodes(op="call_function", target=torch.ops.aten._foreach_copy.default)
+
+
 def test_each_side_of_a_graph_break_is_fused(graphs):
     def model(x, w, b):
         hidden = F.conv2d(x, w, b)
