@@ -134,7 +134,7 @@ def _eagerly(
     if autocast:
         input, weight, bias = _cast(input, weight, bias, autocast)
     if is_recorded:
-        return operators.differentiable(input, weight, bias, geometry, plan.forward)
+        return operators.differentiable(input, weight, bias, geometry, plan.forward, plan)
     return plan.forward(input, weight, bias)
 
 

@@ -73,7 +73,7 @@ def _forward_with_autograd(input: Any, weight: Any, bias: Any, *options: Any) ->
             return convolution(*tensors, *options)
 
     if torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias):
-        return differentiable(input, weight, bias, _geometry(options), run)
+        return differentiable(input, weight, bias, _geometry(options), run, None)
     return run(input, weight, bias)
 
 
@@ -134,26 +134,35 @@ class ConvtuneConvolution(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        ctx: Any, input: Any, weight: Any, bias: Any, geometry: Geometry, run: Callable[..., Tensor]
+        ctx: Any,
+        input: Any,
+        weight: Any,
+        bias: Any,
+        geometry: Geometry,
+        run: Callable[..., Tensor],
+        plan: plans.Plan | None,
     ) -> Tensor:
         ctx.save_for_backward(input, weight)
-        ctx.geometry = geometry
+        ctx.geometry, ctx.plan = geometry, plan
         return run(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
+        is_traced, is_recorded = torch.compiler.is_compiling(), torch.is_grad_enabled()
+        usual = not (is_traced or is_recorded) and ctx.plan and ctx.plan.usual_backward
+        if usual and (gradients := usual(gradient, input, weight, ctx.needs_input_grad)):
+            return *gradients, None, None, None
         tensors, wanted = (gradient, input, weight), [*ctx.needs_input_grad[:3]]
-        is_traced = torch.compiler.is_compiling()
         # Only torch's gradients can be differentiated again, or batched by autograd's own vmap.
-        if torch.is_grad_enabled() or not (is_traced or torch._C._has_storage(gradient)):
+        if is_recorded or not (is_traced or torch._C._has_storage(gradient)):
             gradients = fallback.backward(*tensors, ctx.geometry, wanted)
         elif is_traced or not modes.is_ordinary(*tensors):
             found = iter(convolution_backward(*tensors, wanted, *ctx.geometry))
             gradients = [next(found) if is_wanted else None for is_wanted in wanted]
         else:
-            gradients = plans.backward(*tensors, ctx.geometry, wanted)
-        return *gradients, None, None
+            gradients = plans.backward(*tensors, ctx.geometry, wanted, ctx.plan)
+        return *gradients, None, None, None
 
 
 # The Python layer round `apply` serves only torch.func, whose calls never come this far.

@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
 
 from convtune.core.errors import UnavailableError
 from convtune.core.tensors import has_plain_memory
-from convtune.torch import fallback
+from convtune.torch import fallback, modes
 from convtune.torch.decisions import Decision, decider
 from convtune.torch.fallback import Gradients
 from convtune.torch.geometry import (
@@ -29,6 +30,8 @@ from convtune.torch.selection import device_of
 _MAX_SHAPES, _MAX_PLANS_OF_A_SHAPE = 1 << 14, 32
 
 Kernel = Callable[..., Tensor]
+UsualBackward = Callable[[Tensor, Tensor, Tensor, Sequence[bool]], Gradients | None]
+"""A backward pass like the first that followed a plan's forward pass. It gives None for others."""
 
 
 class Plan:
@@ -49,6 +52,7 @@ class Plan:
         self.has_kernels = any(kernels)
         self.for_output, self._for_input, self._for_weight = kernels
         self.tallies = [each.counter for each in decisions]
+        self.usual_backward: UsualBackward | None = None
         self._bias_shape = (-1, *[1] * len(geometry.stride))
         self._all_but_channels = (0, *range(2, len(geometry.stride) + 2))
 
@@ -69,14 +73,14 @@ class Plan:
     def backward(
         self, gradient: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> Gradients:
+        """The gradient must have the plan's layout."""
         self.tallies[1].calls += wanted[0]
         self.tallies[2].calls += wanted[1]
-        gradient = gradient.contiguous(memory_format=self.layout)
         for_input = self._for_input if wanted[0] else None
         for_weight = self._for_weight if wanted[1] else None
         theirs = (wanted[0] and not for_input, wanted[1] and not for_weight, False)
         gradients: Gradients = [None, None, None]
-        if any(theirs):
+        if theirs[0] or theirs[1]:
             gradients = fallback.backward(gradient, input, weight, self.geometry, theirs)
             for index, each in enumerate(gradients):
                 if each is not None:
@@ -124,10 +128,8 @@ def plan_for(
         return plan_for(input.detach(), weight.detach(), bias, geometry, autocast)
     if len(plans) >= _MAX_SHAPES:
         plans.clear()
-    # Dynamo's guard: each tensor's class, dispatch keys, type, device, sizes and strides.
-    guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     plan = _make_plan(input, weight, bias, geometry, autocast)
-    plans[key] = [(guard.check, plan), *known][:_MAX_PLANS_OF_A_SHAPE]
+    plans[key] = [(_guard(tensors), plan), *known][:_MAX_PLANS_OF_A_SHAPE]
     return plan
 
 
@@ -138,14 +140,43 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
 
 
 def backward(
-    gradient: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    geometry: Geometry,
+    wanted: Sequence[bool],
+    forward_plan: Plan | None = None,
 ) -> Gradients:
     """It looks the plan up anew, since torch too reads the TF32 flag when the gradient is due."""
     if not switched_off and has_plain_memory(gradient):
         plan = plan_for(input, weight, None, geometry)
         if plan and plan.takes_gradient(gradient, input):
-            return plan.backward(gradient, input, weight, wanted)
+            laid_out = gradient.contiguous(memory_format=plan.layout)
+            is_first = forward_plan and not forward_plan.usual_backward
+            if forward_plan and is_first and laid_out is gradient and not modes.is_capturing():
+                forward_plan.usual_backward = _usual_backward(plan, gradient, input, weight)
+            return plan.backward(laid_out, input, weight, wanted)
     return fallback.laid_out_backward(gradient, input, weight, geometry, wanted)
+
+
+def _usual_backward(plan: Plan, *tensors: Tensor) -> UsualBackward:
+    """Dispatch modes and transforms show in the dispatch keys, which the guard compares."""
+    matches = _guard(tensors)
+    tf32 = tensors[0].is_cuda and plan.dtype is torch.float32 and tf32_settings()
+
+    def run(gradient: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Any:
+        if switched_off or forward_ad._current_level >= 0 or (tf32 and tf32 != tf32_settings()):
+            return None
+        is_usual = matches(gradient, input, weight)
+        return plan.backward(gradient, input, weight, wanted) if is_usual else None
+
+    return run
+
+
+def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's: each tensor's class, dispatch keys, type, device, sizes and strides."""
+    guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guard.check  # type: ignore[no-any-return]
 
 
 def _make_plan(

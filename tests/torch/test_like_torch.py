@@ -123,6 +123,29 @@ def test_the_results_are_torchs(use, pair, images):
     assert_same(use(model, images), use(original, images))
 
 
+@pytest.mark.parametrize("pair", ["eager"], indirect=True)
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_they_stay_torchs_after_a_usual_backward_pass(use, pair, images):
+    model, original = pair
+    grad(model(images), images, torch.ones(2, 4, 5, 5))
+    assert_same(use(model, images), use(original, images))
+
+
+@pytest.mark.parametrize("pair", ["eager"], indirect=True)
+def test_a_usual_backward_pass_is_not_looked_up_again(pair, images, calls, monkeypatch):
+    def gradients(model, context=contextlib.nullcontext):
+        output = model(images)
+        with context():
+            return grad(output, [images, *model.parameters()], torch.ones(2, 4, 5, 5))
+
+    model, expected = pair[0], gradients(pair[1])
+    for context in (contextlib.nullcontext, ours.disabled, lambda: FlopCounterMode(display=False)):
+        assert_same(gradients(model, context), expected)
+    monkeypatch.setattr("convtune.torch.plans.backward", None)
+    assert_same(gradients(model), expected)
+    assert calls == {"fwd": 4, "bwd": 2, "wrw": 2}
+
+
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
 def test_our_kernel_runs_unless_it_is_disabled(mode, pair, images, calls):
     model, original = pair
