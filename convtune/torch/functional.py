@@ -1,6 +1,5 @@
 """torch.nn.functional's convolutions, with our kernels where they have been tuned."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +7,15 @@ import torch
 from torch import Tensor
 
 from convtune.torch import modes, operators, plans
-from convtune.torch.geometry import Geometry, autocast_dtype, compute_dtype, read_geometry
+from convtune.torch.geometry import (
+    Geometry,
+    autocast_dtype,
+    compute_dtype,
+    read_geometry,
+    read_geometry_once,
+)
 
 Sizes = int | Sequence[int]
-
-_read_geometry_once = functools.lru_cache(maxsize=1024, typed=True)(read_geometry)
 
 
 def _plain(rank: int, theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -96,7 +99,7 @@ def _ours(input: Any, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tenso
         run, geometry = _as_operator, read_geometry(*options)
     else:
         try:
-            run, geometry = _eagerly, _read_geometry_once(*options)
+            run, geometry = _eagerly, read_geometry_once(*options)
         except TypeError:  # A list cannot be a key.
             run, geometry = _eagerly, read_geometry(*options)
     if geometry is None:
@@ -123,18 +126,21 @@ def _eagerly(
 ) -> Tensor | None:
     autocast = autocast_dtype(input) if torch._C._is_any_autocast_enabled() else None
     plan = plans.plan_for(input, weight, bias, geometry, autocast)
-    if plan is None:
-        return None
+    return plan and run_plan(plan, input, weight, bias)
+
+
+def run_plan(plan: plans.Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """None if it has no kernel of ours for the call."""
     is_recorded = torch.is_grad_enabled() and (
         weight.requires_grad or input.requires_grad or (bias is not None and bias.requires_grad)
     )
     if not (plan.has_kernels if is_recorded else plan.for_output):
         plan.tallies[0].calls += 1
         return None
-    if autocast:
-        input, weight, bias = _cast(input, weight, bias, autocast)
+    if plan.casts:
+        input, weight, bias = _cast(input, weight, bias, plan.dtype)
     if is_recorded:
-        return operators.differentiable(input, weight, bias, geometry, plan.forward, plan)
+        return operators.differentiable(input, weight, bias, plan.geometry, plan.forward, plan)
     return plan.forward(input, weight, bias)
 
 

@@ -3,6 +3,7 @@
 torch.compile traces `read_geometry` and `compute_dtype`, so they keep to plain Python.
 """
 
+import functools
 import os
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -66,6 +67,9 @@ def read_geometry(
     if is_named and (transposed or padding != "valid"):
         return None
     return Geometry(strides, paddings, dilations, transposed, extras, groups)
+
+
+read_geometry_once = functools.lru_cache(maxsize=1024, typed=True)(read_geometry)
 
 
 def _per_axis(option: Any, rank: int) -> tuple[int, ...] | None:

@@ -46,12 +46,15 @@ class Plan:
         kernels: Sequence[Kernel | None],
         decisions: Sequence[Decision],
         fuses_bias: bool,
+        casts: bool,
     ) -> None:
-        self.geometry, self.dtype, self.layout = geometry, dtype, layout
+        self.geometry, self.dtype, self.layout, self.casts = geometry, dtype, layout, casts
         self._output_shape, self._fuses_bias = output_shape, fuses_bias
         self.has_kernels = any(kernels)
         self.for_output, self._for_input, self._for_weight = kernels
         self.tallies = [each.counter for each in decisions]
+        self.matches: Callable[..., bool] | None = None
+        """The guard on the tensors that it was made for."""
         self.usual_backward: UsualBackward | None = None
         self._bias_shape = (-1, *[1] * len(geometry.stride))
         self._all_but_channels = (0, *range(2, len(geometry.stride) + 2))
@@ -129,7 +132,10 @@ def plan_for(
     if len(plans) >= _MAX_SHAPES:
         plans.clear()
     plan = _make_plan(input, weight, bias, geometry, autocast)
-    plans[key] = [(_guard(tensors), plan), *known][:_MAX_PLANS_OF_A_SHAPE]
+    matches = _guard(tensors)
+    if plan:
+        plan.matches = matches
+    plans[key] = [(matches, plan), *known][:_MAX_PLANS_OF_A_SHAPE]
     return plan
 
 
@@ -176,7 +182,7 @@ def _usual_backward(plan: Plan, *tensors: Tensor) -> UsualBackward:
 def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Dynamo's: each tensor's class, dispatch keys, type, device, sizes and strides."""
     guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return guard.check  # type: ignore[no-any-return]
+    return guard.check
 
 
 def _make_plan(
@@ -202,7 +208,7 @@ def _make_plan(
     decisions = list(map(decide, problems))
     kernels = _kernels(problems, decisions, geometry, input, weight, bias)
     layout, fuses_bias = memory_format(input, weight), bool(problems.output.epilogue)
-    return Plan(geometry, shape, dtype, layout, kernels, decisions, fuses_bias)
+    return Plan(geometry, shape, dtype, layout, kernels, decisions, fuses_bias, bool(autocast))
 
 
 def _kernels(

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from convtune.torch import functional
 from convtune.torch.modes import is_capturing
+from convtune.torch.shortcut import Shortcut
 
 _PLAIN = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _TRANSPOSED = {
@@ -41,6 +43,23 @@ class _Method:
 
     def __reduce__(self) -> Any:
         return type(self), (self._function, self._module())
+
+
+class _ConvForward(_Method):
+    __slots__ = ("_shortcut",)
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        super().__init__(function, module)
+        self._shortcut = Shortcut()
+
+    def __call__(self, input: Any, weight: Any, bias: Any) -> Any:
+        layer: Any = self._module()
+        is_simple = layer.padding_mode == "zeros" and not layer._convtune_only_in_graphs
+        is_eager = is_simple and not is_dynamo_compiling()
+        if not (plan := is_eager and self._shortcut.plan(layer, input, weight, bias)):
+            return self._function(layer, input, weight, bias)
+        output = functional.run_plan(plan, input, weight, bias)
+        return type(layer)._conv_forward(layer, input, weight, bias) if output is None else output
 
 
 class _Forward(_Method):
@@ -131,7 +150,7 @@ def _methods(module: nn.Module) -> dict[str, Any]:
         "_replicate_for_data_parallel": _Method(_replicate, module),
     }
     if _is_stock_plain(module):
-        return methods | {"_conv_forward": _Method(_conv_forward, module)}
+        return methods | {"_conv_forward": _ConvForward(_conv_forward, module)}
     if "forward" in vars(module):
         methods[_OWN_FORWARD] = module.forward
     return methods | {"forward": _Forward(_forward, module)}

@@ -125,7 +125,7 @@ def test_the_results_are_torchs(use, pair, images):
 
 @pytest.mark.parametrize("pair", ["eager"], indirect=True)
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_they_stay_torchs_after_a_usual_backward_pass(use, pair, images):
+def test_they_stay_torchs_after_a_usual_call(use, pair, images):
     model, original = pair
     grad(model(images), images, torch.ones(2, 4, 5, 5))
     assert_same(use(model, images), use(original, images))
@@ -155,6 +155,30 @@ def test_our_kernel_runs_unless_it_is_disabled(mode, pair, images, calls):
         assert not calls
         assert_same(model(images), original(images))
     assert calls == {"fwd": 1}
+
+
+CHANGES = {
+    "stride": lambda layer: setattr(layer, "stride", (2, 1)),
+    "padding mode": lambda layer: setattr(layer, "padding_mode", "reflect"),
+    "bias": lambda layer: setattr(layer, "bias", None),
+    "layout": lambda layer: layer.to(memory_format=torch.channels_last),
+    "filter": lambda layer: setattr(layer.weight, "data", layer.weight.data[:, :, :2]),
+}
+
+
+@pytest.mark.parametrize("pair", ["eager"], indirect=True)
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_layer_may_change_after_calls_that_skipped_the_lookup(change, pair, images, calls):
+    model, original = pair
+    model(images)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in "plans", "shortcut":
+            patch.setattr(f"convtune.torch.{module}.plan_for", None)
+        assert_same(model(images), original(images))
+    for each in pair:
+        change(each)
+    assert_same(model(images), original(images))
+    assert calls["fwd"] >= 2
 
 
 def test_a_sparse_input_is_refused_as_torch_refuses_it(pair, images, calls):
