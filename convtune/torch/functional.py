@@ -140,7 +140,7 @@ def run_plan(plan: plans.Plan, input: Tensor, weight: Tensor, bias: Tensor | Non
     if plan.casts:
         input, weight, bias = _cast(input, weight, bias, plan.dtype)
     if is_recorded:
-        return operators.differentiable(input, weight, bias, plan.geometry, plan.forward, plan)
+        return operators.differentiable(input, weight, bias, plan)
     return plan.forward(input, weight, bias)
 
 

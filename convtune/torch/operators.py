@@ -7,10 +7,11 @@ be transformed, so wherever only torch's convolution has a rule, they turn into 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from convtune.torch import fallback, modes, plans
 from convtune.torch.fallback import Gradients
@@ -21,6 +22,14 @@ _GEOMETRY = (
     " SymInt[] output_padding, SymInt groups"
 )
 _library = torch.library.Library("convtune", "FRAGMENT")
+
+
+class _Unplanned(NamedTuple):
+    """Stands for the plan of a call that goes on through the dispatcher."""
+
+    geometry: Geometry
+    forward: Callable[..., Tensor]
+    usual_backward: None = None
 
 
 def _geometry(options: Sequence[Any]) -> Geometry:
@@ -73,7 +82,7 @@ def _forward_with_autograd(input: Any, weight: Any, bias: Any, *options: Any) ->
             return convolution(*tensors, *options)
 
     if torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias):
-        return differentiable(input, weight, bias, _geometry(options), run, None)
+        return differentiable(input, weight, bias, _Unplanned(_geometry(options), run))
     return run(input, weight, bias)
 
 
@@ -134,35 +143,30 @@ class ConvtuneConvolution(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Any,
-        weight: Any,
-        bias: Any,
-        geometry: Geometry,
-        run: Callable[..., Tensor],
-        plan: plans.Plan | None,
+        ctx: Any, input: Any, weight: Any, bias: Any, plan: plans.Plan | _Unplanned
     ) -> Tensor:
         ctx.save_for_backward(input, weight)
-        ctx.geometry, ctx.plan = geometry, plan
-        return run(input, weight, bias)
+        ctx.plan = plan
+        return plan.forward(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
-        is_traced, is_recorded = torch.compiler.is_compiling(), torch.is_grad_enabled()
-        usual = not (is_traced or is_recorded) and ctx.plan and ctx.plan.usual_backward
+        (input, weight), plan, is_recorded = ctx.saved_tensors, ctx.plan, torch.is_grad_enabled()
+        usual = not (is_recorded or is_dynamo_compiling()) and plan.usual_backward
         if usual and (gradients := usual(gradient, input, weight, ctx.needs_input_grad)):
-            return *gradients, None, None, None
+            return *gradients, None
         tensors, wanted = (gradient, input, weight), [*ctx.needs_input_grad[:3]]
+        is_traced = torch.compiler.is_compiling()
         # Only torch's gradients can be differentiated again, or batched by autograd's own vmap.
         if is_recorded or not (is_traced or torch._C._has_storage(gradient)):
-            gradients = fallback.backward(*tensors, ctx.geometry, wanted)
+            gradients = fallback.backward(*tensors, plan.geometry, wanted)
         elif is_traced or not modes.is_ordinary(*tensors):
-            found = iter(convolution_backward(*tensors, wanted, *ctx.geometry))
+            found = iter(convolution_backward(*tensors, wanted, *plan.geometry))
             gradients = [next(found) if is_wanted else None for is_wanted in wanted]
         else:
-            gradients = plans.backward(*tensors, ctx.geometry, wanted, ctx.plan)
-        return *gradients, None, None, None
+            forward_plan = plan if isinstance(plan, plans.Plan) else None
+            gradients = plans.backward(*tensors, plan.geometry, wanted, forward_plan)
+        return *gradients, None
 
 
 # The Python layer round `apply` serves only torch.func, whose calls never come this far.
