@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch.fx import Graph, Node
 
+from convtune.torch.backend import operators
 from convtune.torch.backend.nodes import (
     CAST,
     aten,
@@ -45,6 +46,7 @@ def batch_results(graph: Graph, weight_gradients: Collection[Node]) -> None:
     """The vectors and the gradients' casts that it returns or writes back, at the graph's end."""
     end = next(node for node in graph.nodes if has_effects(node) or node.op == "output")
     visible, written_sources, results = visible_outputs(graph), _written_sources(graph), []
+    lone = _with_no_kernel_to_join(graph)
     for node in itertools.takewhile(lambda each: each is not end, graph.nodes):
         if not (is_static(node) and node.users) or (is_view(node) and node in visible):
             continue
@@ -52,7 +54,7 @@ def batch_results(graph: Graph, weight_gradients: Collection[Node]) -> None:
         is_last = all(user.op == "output" or user.target is _WRITE for user in node.users)
         # Inductor would let one part of the kernel overwrite what another has yet to read.
         is_alone = written_sources[node] <= {u.args[0] for u in node.users if u.target is _WRITE}
-        if is_last and is_alone and (is_gradient or _is_computed_vector(node)):
+        if is_last and is_alone and (is_gradient or (node in lone and _is_vector(node))):
             results.append(node)
     if len(results) > 1:
         _batch(graph, results, end)
@@ -67,12 +69,23 @@ def _written_sources(graph: Graph) -> dict[Node, set[Node]]:
     return sources
 
 
-def _is_computed_vector(node: Node) -> bool:
-    if value_of(node).dim() > 1 or value_of(node).numel() > _MAX_VECTOR_SIZE:
-        return False
-    while is_view(node):
-        node = node.args[0]
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+def _with_no_kernel_to_join(graph: Graph) -> set[Node]:
+    """Pointwise work on inputs and our kernels' outputs alone, and views of it."""
+    stored: set[Node] = set()
+    computed: set[Node] = set()
+    for node in graph.nodes:
+        if node.op == "placeholder" or node.target is operators.kernel:
+            stored.add(node)
+        elif all(each in stored or each in computed for each in node.all_input_nodes):
+            if torch.Tag.pointwise in getattr(node.target, "tags", ()):
+                computed.add(node)
+            elif is_view(node) or node.target is operator.getitem:
+                (stored if node.args[0] in stored else computed).add(node)
+    return computed
+
+
+def _is_vector(node: Node) -> bool:
+    return bool(value_of(node).dim() <= 1 and value_of(node).numel() <= _MAX_VECTOR_SIZE)
 
 
 def _batch(graph: Graph, nodes: list[Node], before: Node) -> None:

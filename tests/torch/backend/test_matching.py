@@ -223,7 +223,7 @@ def test_a_training_step_batches_its_casts_and_batch_norms_vectors(graphs):
         [[each.meta["val"].dim() for each in node.args[0]] for node in batches(module)]
         for module in graphs
     )
-    assert weights == [4] * 3 and gradients.count(4) == 3
+    assert weights == gradients == [4] * 3
     assert vectors.count(0) == 3 and vectors.count(1) >= 6
 
 
