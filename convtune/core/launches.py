@@ -6,7 +6,7 @@ zones, edited as IR, and replayed without convtune.
 
 import operator
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
@@ -98,6 +98,8 @@ class Jit:
 
     compiler: ClassVar[str] = "triton"
     function: Any
+    edit_ptx: Callable[[str], str] | None = None
+    """Changes the PTX before it is assembled, for instructions that Triton cannot emit."""
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def identity(launch: Launch, target: Target) -> str | None:
             sorted(get_cache_invalidating_env_vars().items()),
             target.arch,
             _signature(launch),
-            fingerprint((function, dict(launch.constants)), module),
+            fingerprint((function, dict(launch.constants), launch.source.edit_ptx), module),
             # It follows calls into other libraries, but changes with every comment.
             None if module.startswith("convtune.") else function.cache_key,
             sorted(launch.options.items()),
@@ -105,6 +105,8 @@ def compile_launch(
             triton.knobs.nvidia.dump_ptxas_log = True
             for stage, lower in stages.items():
                 module = lower(module, metadata)
+                if stage == "ptx" and launch.source.edit_ptx:
+                    module = launch.source.edit_ptx(module)
                 keep_stage(*_STAGES.get(stage, (stage, ".txt")), module)
                 if stage == "llir":
                     metadata["parameters"] = _parameter_types(module)

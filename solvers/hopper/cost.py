@@ -5,7 +5,7 @@ from math import prod
 
 from convtune.core.problem import Direction, Problem
 from convtune.solvers.hopper.operands import Operands
-from convtune.solvers.hopper.plan import A_TILE_ROWS, PARTIAL_BYTES, Plan, TiledAxis
+from convtune.solvers.hopper.plan import A_TILE_ROWS, PARTIAL_BYTES, Pipeline, Plan, TiledAxis
 from convtune.solvers.hopper.planning import a_role
 from convtune.solvers.shared.arithmetic import ceil_div
 from convtune.solvers.shared.packing import Packing
@@ -41,6 +41,8 @@ class Rates:
     launch: float = 3000
     crowded_launch: float = 1400
     """More for the launch that sums partials, if the main one leaves it no registers to wait in."""
+    exchange: float = 1000
+    """For the partial sums of a cluster to meet, beside their bytes' time."""
     # Factors.
     narrow_rows: float = 1.1
     """The exponent by which a row of under 128 bytes costs TMA more than its share."""
@@ -67,9 +69,10 @@ def estimate_cycles(
 
     products = stages * pipeline.stage_products
     product_bytes = products * pipeline.operand_bytes
-    operand_bytes = product_bytes * (1 / A_TILE_ROWS + 1 / pipeline.instruction_shape[1])
+    instructions = sum(ceil_div(each, pipeline.instruction_columns) for each in pipeline.b_widths)
+    operand_bytes = product_bytes * (1 / A_TILE_ROWS + instructions / pipeline.block_n)
     multiplying = max(
-        product_bytes / 2 / rates.products,
+        product_bytes / 2 / rates.products * _narrowness(pipeline),
         (operand_bytes + a_bytes + b_bytes + 2 * jobs * job_bytes) / rates.shared_bytes,
     )
     if pipeline.promotes and pipeline.team_size == 1:
@@ -91,14 +94,23 @@ def estimate_cycles(
         _needed_bytes(problem, operands) / rates.memory_bytes,
     )
     steady = sum(limit**rates.sharpness for limit in limits) ** (1 / rates.sharpness)
-    last_store = job_bytes / rates.store_bytes
+    last_store = job_bytes / pipeline.owners / rates.store_bytes
+    if pipeline.reduced_splits > 1:
+        last_store += (
+            rates.exchange + pipeline.warpgroups * pipeline.inbox_bytes / rates.store_bytes
+        )
     return float(rates.launch + steady + last_store + _repacking(problem, operands, plan, rates))
+
+
+def _narrowness(pipeline: Pipeline) -> float:
+    """A wgmma of under 64 columns takes as long as it needs to read its A tile."""
+    return sum(max(each, (A_TILE_ROWS + each) / 2) for each in pipeline.b_widths) / pipeline.block_n
 
 
 def _chunk_cycles(problem: Problem, plan: Plan, rates: Rates) -> float:
     """The rates of the epilogue's steps are for 64 columns."""
     steps = rates.chunk_moments if plan.pipeline.takes_moments else 0
-    if plan.schedule.splits == 1 and _EXPONENTIAL_STEPS.intersection(problem.epilogue):
+    if plan.partials == 1 and _EXPONENTIAL_STEPS.intersection(problem.epilogue):
         steps += rates.chunk_exponentials
     return rates.chunk + steps * plan.pipeline.store_columns / 64
 
@@ -154,7 +166,7 @@ def _packed_bytes(packing: Packing) -> int:
 def _repacking(problem: Problem, operands: Operands, plan: Plan, rates: Rates) -> float:
     cycles = 0.0
     for role, packing in operands.packings.items():
-        if role == problem.result_role and plan.schedule.splits > 1:
+        if role == problem.result_role and plan.partials > 1:
             partials = packing.count * plan.schedule.splits * PARTIAL_BYTES
             cycles += rates.launch + partials / rates.partial_bytes
             cycles += rates.crowded_launch if plan.pipeline.warpgroups > 1 else 0

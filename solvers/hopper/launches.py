@@ -4,13 +4,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from convtune.core.launches import Argument, Kernel, Launch, TensorMap
+from convtune.core.launches import Argument, Jit, Kernel, Launch, TensorMap
 from convtune.core.problem import Direction, Problem, Role
 from convtune.core.target import Target
 from convtune.solvers.hopper.kernels.gemm import DATA, WEIGHTS, hopper_convolution
+from convtune.solvers.hopper.kernels.ptx import rewrite
 from convtune.solvers.hopper.operands import Operands, has_filter_transposed, multiplied_type
 from convtune.solvers.hopper.plan import A_TILE_ROWS, Plan
-from convtune.solvers.hopper.planning import REGISTERS, a_role
+from convtune.solvers.hopper.planning import a_role, b_role, registers_of
 from convtune.solvers.igemm.repair import ALARMS, with_repair
 from convtune.solvers.igemm.statistics import FUSED_SHARES, with_statistics
 from convtune.solvers.shared.arguments import with_optional
@@ -29,7 +30,7 @@ def build_kernel(problem: Problem, operands: Operands, plan: Plan, target: Targe
     main = partial(_main_launch, problem, operands, plan)
     dtype = multiplied_type(problem)
     widened = None if dtype is problem.factor_type else Pieces(1, dtype)
-    kernel = with_copies(problem, target, main, operands.packings, plan.schedule.splits, widened)
+    kernel = with_copies(problem, target, main, operands.packings, plan.partials, widened)
     if plan.makes_false_nans:
         kernel = with_repair(kernel, problem, target, plan.pipeline.warpgroups)
     return with_statistics(kernel, problem, target, plan.shares)
@@ -40,8 +41,8 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         packing = operands.packings[role]
         if problem.groups > 1:
             axes = [_MapAxis(problem.groups, packing.stride("G")), *axes]
-        if role == problem.result_role and plan.schedule.splits > 1:
-            axes = [_MapAxis(plan.schedule.splits, packing.count), *axes]
+        if role == problem.result_role and plan.partials > 1:
+            axes = [_MapAxis(plan.partials, packing.count), *axes]
         shape, strides, box, steps = zip(*axes, strict=True)
         described = TensorMap(buffers[role].buffer, buffers[role].dtype, shape, strides, box)
         return replace(described, steps=steps) if max(steps) > 1 else described
@@ -59,29 +60,34 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         ]
         return tensor_map("w", axes)
 
-    pipeline = plan.pipeline
-    if problem.direction is Direction.WRW:
-        b_source, result = (
-            pixels("y", pipeline.block_n),
-            filters(pipeline.store_columns, A_TILE_ROWS),
-        )
+    def b_part(columns: int) -> TensorMap:
+        if is_weights:
+            return pixels("y", columns)
+        box = (columns, pipeline.block_k)
+        return filters(*(box if pipeline.transposed_b else reversed(box)))
+
+    pipeline, is_weights = plan.pipeline, problem.direction is Direction.WRW
+    b_parts = dict(zip(("b_source", "b_remainder"), map(b_part, pipeline.b_widths), strict=False))
+    if is_weights:
+        result = filters(pipeline.store_columns, A_TILE_ROWS)
     else:
-        box = (pipeline.block_n, pipeline.block_k)
-        b_source = filters(*(box if pipeline.transposed_b else reversed(box)))
         result = pixels(problem.result_role, pipeline.store_columns)
-    registers = REGISTERS[pipeline.warpgroups]
+    registers = registers_of(pipeline)
     launch = Launch(
-        hopper_convolution,
+        Jit(hopper_convolution, edit_ptx=rewrite),
         arguments={
             "a_source": pixels(a_role(problem), pipeline.block_k),
-            "b_source": b_source,
+            **b_parts,
             "result": result,
             "tiles": plan.schedule.tiles,
+            "a_memory": buffers[a_role(problem)],
+            "b_memory": buffers[b_role(problem)],
         },
         grid=(plan.schedule.programs,),
         constants={
+            **({} if "b_remainder" in b_parts else {"b_remainder": None}),
             "plan": plan.open_ended(),
-            "direction": WEIGHTS if problem.direction is Direction.WRW else DATA,
+            "direction": WEIGHTS if is_weights else DATA,
             "consumer_registers": registers.consumer,
             "producer_registers": registers.producer,
         },
@@ -90,7 +96,7 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
     fused: dict[str, Argument] = dict(buffers)
     if "add" in pipeline.operands:
         fused["add"] = replace(result, buffer=buffers["add"].buffer)
-    epilogue = Epilogue.of(problem) if plan.schedule.splits == 1 else Epilogue()
+    epilogue = Epilogue.of(problem) if plan.partials == 1 else Epilogue()
     launch = with_optional(
         with_epilogue(launch, epilogue, fused), FUSED_SHARES, pipeline.takes_moments
     )

@@ -8,6 +8,7 @@ whatever fills the card evenly.
 from dataclasses import dataclass, replace
 from math import prod
 
+from convtune.solvers.shared.arithmetic import next_power_of_2
 from convtune.solvers.shared.epilogue import per_channel_bytes
 
 A_TILE_ROWS = 64
@@ -16,6 +17,13 @@ MAX_ROW_BYTES = 128
 """The widest row that one swizzled TMA instruction can move."""
 MIN_ROW_BYTES = 32
 """The depth of one wgmma."""
+_MIN_OWNED_COLUMNS = 16
+_PRODUCT_BYTES_PER_CYCLE = 4096
+_FIRST_LAP_PACE = 0.45
+_SHORTEST_PAUSE = 100
+_MAX_STAGGERED_STAGES = 3
+_SATURATING_COLUMNS = 128
+"""The sums with which one warpgroup keeps the tensor cores busy."""
 _BARRIER_BYTES = 1024
 _REGISTERS_BESIDE_SUMS = 32
 """For addresses, counters and the chunk on its way out."""
@@ -117,6 +125,24 @@ class Pipeline:
     """Of the epilogue, if this launch applies it."""
     takes_moments: bool
     """Whether this launch also does the first half of the `stats` step."""
+    reduced_splits: int
+    """Those that a cluster of blocks adds up within this launch. Otherwise 1."""
+
+    @property
+    def owners(self) -> int:
+        """The blocks of such a cluster among which a tile's columns are divided."""
+        most = max(self.block_n // _MIN_OWNED_COLUMNS, 1)
+        return min(1 << self.reduced_splits.bit_length() - 1, most)
+
+    @property
+    def owned_columns(self) -> int:
+        return self.block_n // self.owners
+
+    @property
+    def inbox_bytes(self) -> int:
+        """The partial sums that a warpgroup receives."""
+        piece = self.a_tiles * A_TILE_ROWS * self.owned_columns
+        return (self.reduced_splits - 1) * piece * PARTIAL_BYTES
 
     @property
     def team_size(self) -> int:
@@ -137,6 +163,12 @@ class Pipeline:
         return self.stage_a_tiles * A_TILE_ROWS * self.block_k * self.operand_bytes
 
     @property
+    def b_widths(self) -> tuple[int, ...]:
+        """Triton's shapes are powers of two, so a B tile of another width comes in two parts."""
+        widest = 1 << self.block_n.bit_length() - 1
+        return (widest,) if widest == self.block_n else (widest, self.block_n - widest)
+
+    @property
     def b_tile_bytes(self) -> int:
         return self.block_n * self.block_k * self.operand_bytes
 
@@ -155,6 +187,19 @@ class Pipeline:
         return self.halo.b_tiles * self.team_a_tiles * A_TILE_ROWS * self.block_k * self.block_n
 
     @property
+    def b_tiles_ahead(self) -> int:
+        """Of the first, before the producer has to wait."""
+        return min(self.b_stages, self.a_stages * self.halo.b_tiles) - 1
+
+    @property
+    def staggered_stages(self) -> int:
+        """A team's warpgroups take their very last stages in turn, to spread their stores."""
+        is_wide = self.a_tiles * self.block_n >= _SATURATING_COLUMNS
+        if self.team_size > 1 and self.in_step and is_wide:
+            return min(self.a_stages - 1, _MAX_STAGGERED_STAGES)
+        return 0
+
+    @property
     def lookahead(self) -> float:
         """How many stages can be on their way while one is multiplied."""
         if self.resident:
@@ -164,11 +209,11 @@ class Pipeline:
     @property
     def store_columns(self) -> int:
         """An A tile's result leaves in chunks of this many columns."""
-        return min(self.block_n, MAX_ROW_BYTES // self.result_bytes)
+        return min(self.owned_columns, *self.b_widths, MAX_ROW_BYTES // self.result_bytes)
 
     @property
     def store_chunks(self) -> int:
-        return self.block_n // self.store_columns
+        return self.owned_columns // self.store_columns
 
     @property
     def job_chunks(self) -> int:
@@ -185,10 +230,18 @@ class Pipeline:
         return A_TILE_ROWS * self.store_columns * self.result_bytes
 
     @property
-    def instruction_shape(self) -> list[int]:
-        """For one warp. ptxas wants each wgmma to fit in the registers granted at launch."""
-        widest = 256 if self.warpgroups == 2 else 128
-        return [16, min(self.block_n, widest), MIN_ROW_BYTES // self.operand_bytes]
+    def instruction_columns(self) -> int:
+        """At most. ptxas wants each wgmma to fit in the registers granted at launch."""
+        return 256 if self.warpgroups == 2 else 128
+
+    @property
+    def instruction_depth(self) -> int:
+        return MIN_ROW_BYTES // self.operand_bytes
+
+    @property
+    def staged_channels(self) -> int:
+        """Of the scale and the bias."""
+        return next_power_of_2(self.owned_columns)
 
     @property
     def consumer_registers(self) -> int:
@@ -199,12 +252,13 @@ class Pipeline:
 
     @property
     def shared_bytes(self) -> int:
-        per_channel = per_channel_bytes(self.operands, self.block_n)
+        per_channel = per_channel_bytes(self.operands, self.staged_channels)
+        own = self.staged_chunks * self.chunk_bytes + per_channel + self.inbox_bytes
         return (
             self.a_stages * self.a_stage_bytes
             + self.b_stages * self.b_tile_bytes
-            + self.warpgroups * (self.staged_chunks * self.chunk_bytes + per_channel)
-            + _BARRIER_BYTES
+            + self.warpgroups * own
+            + _BARRIER_BYTES * (2 if self.inbox_bytes else 1)
         )
 
 
@@ -233,7 +287,8 @@ class Schedule:
     @property
     def keeps_columns(self) -> bool:
         """Whether all the jobs of a program have the same channels of the result."""
-        return self.groups == 1 and not self.rows_first and self.programs % self.column_blocks == 0
+        is_one_plane = self.groups == self.splits == 1
+        return is_one_plane and not self.rows_first and self.programs % self.column_blocks == 0
 
 
 @dataclass(frozen=True)
@@ -247,10 +302,26 @@ class Plan:
     """What splits share out: channel blocks, or the stages of backward weights."""
     makes_false_nans: bool
     """Whether x meets zeros that are no terms: y's beyond its edge, or a fold's spare rows."""
+    cluster_size: int
+    prefetched_bytes: tuple[int, ...]
+    """Of the sources of A and B tiles, if they are small enough to bring into L2 at the start."""
 
     @property
     def rank(self) -> int:
         return len(self.axes)
+
+    @property
+    def partials(self) -> int:
+        """The copies of the result that the launch writes. Another adds them, if several."""
+        return self.schedule.splits // self.pipeline.reduced_splits
+
+    @property
+    def pause_cycles(self) -> int:
+        """Between the B tiles of the rings' first lap: under half the time to multiply one."""
+        pipeline = self.pipeline
+        product_bytes = pipeline.stage_products // pipeline.halo.b_tiles * pipeline.operand_bytes
+        cycles = int(_FIRST_LAP_PACE * product_bytes / _PRODUCT_BYTES_PER_CYCLE)
+        return 0 if self.prefetched_bytes or cycles < _SHORTEST_PAUSE else cycles
 
     @property
     def box_strides(self) -> tuple[int, ...]:

@@ -37,6 +37,9 @@ from convtune.solvers.shared.epilogue import Epilogue
 _MAX_TMA_AXES = 5
 _MAX_B_STAGES = 32
 _MAX_PHASES = 32
+MAX_CLUSTER_SIZE = 8
+_MAX_PREFETCHED_BYTES = 4 << 20
+"""More would hold up the first loads."""
 
 
 class Registers(NamedTuple):
@@ -49,6 +52,14 @@ class Registers(NamedTuple):
 
 REGISTERS = {1: Registers(136, 232, 40), 2: Registers(168, 232, 40), 3: Registers(128, 160, 32)}
 """By the number of consumer warpgroups. One leaves half the registers to the next launch."""
+_HALF_THE_REGISTERS = Registers(128, 216, 40)
+
+
+def registers_of(pipeline: Pipeline) -> Registers:
+    """If they can, two blocks share a multiprocessor: one runs while the next launch's waits."""
+    if pipeline.warpgroups == 1 and pipeline.consumer_registers <= _HALF_THE_REGISTERS.consumer:
+        return _HALF_THE_REGISTERS
+    return REGISTERS[pipeline.warpgroups]
 
 
 class InvalidConfigError(Exception):
@@ -70,17 +81,33 @@ class HopperConfig:
     stages: int
     store_buffers: int
     splits: int
-    """Of the sum. More than one costs fp32 partial results and a launch to add them."""
+    """Of the sum. Without `cluster`, they cost fp32 partial results and a launch to add them."""
     resident: bool
     """The filter is loaded once, and stays in shared memory."""
     halo: bool
     """Taps along one axis share the rows that they load."""
     fold: str
     """One of `operands.FOLDS`."""
+    cluster: bool = False
+    """The splits of a tile are a cluster of blocks, which adds them with no further launch."""
+    waves: int = 1
+    """Programs for each multiprocessor. The card deals further ones to whichever is free."""
+
+    @property
+    def reduced_splits(self) -> int:
+        return self.splits if self.cluster else 1
+
+    @property
+    def has_partials(self) -> bool:
+        return self.splits > self.reduced_splits
 
 
 def a_role(problem: Problem) -> Role:
     return "y" if problem.direction is Direction.BWD else "x"
+
+
+def b_role(problem: Problem) -> Role:
+    return "y" if problem.direction is Direction.WRW else "w"
 
 
 def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
@@ -108,7 +135,16 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
         makes_false_nans = overhang_reads_source(axes, run, halo.axis)
     else:
         makes_false_nans = _folds_in_false_nans(problem, config)
-    return Plan(pipeline, schedule, axes, channel_blocks, summed_parts, makes_false_nans)
+    return Plan(
+        pipeline,
+        schedule,
+        axes,
+        channel_blocks,
+        summed_parts,
+        makes_false_nans,
+        _cluster_size(config, schedule, target),
+        _prefetched_bytes(problem, operands),
+    )
 
 
 def _folds_in_false_nans(problem: Problem, config: HopperConfig) -> bool:
@@ -132,10 +168,17 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
         raise InvalidConfigError(f"backward data takes strides of at most {_MAX_PHASES}")
     if config.resident and (config.splits > 1 or problem.groups > 1):
         raise InvalidConfigError("a resident filter needs one split and one group")
+    if config.reduced_splits > 1:
+        if config.splits > MAX_CLUSTER_SIZE:
+            raise InvalidConfigError(f"a cluster takes at most {MAX_CLUSTER_SIZE} splits")
+        if config.block_n.bit_count() > 1:
+            raise InvalidConfigError("a cluster needs a block_n that is a power of two")
+        if config.ping_pong or (problem.direction is Direction.BWD and widest_stride > 1):
+            raise InvalidConfigError("a cluster's blocks take one job each: no ping_pong or phases")
 
 
 def _check_rank(problem: Problem, config: HopperConfig, operands: Operands) -> None:
-    is_split = config.splits > 1 and problem.direction is not Direction.WRW
+    is_split = config.has_partials and problem.direction is not Direction.WRW
     rank = is_split + (problem.groups > 1) + len(operands.axes) + 1
     if rank > _MAX_TMA_AXES:
         raise InvalidConfigError(
@@ -151,7 +194,7 @@ def _pipeline(
     target: Target,
 ) -> Pipeline:
     dtype = multiplied_type(problem)
-    stores_final_values = config.splits == 1 and not _folds_in_false_nans(problem, config)
+    stores_final_values = not (config.has_partials or _folds_in_false_nans(problem, config))
     shape = Pipeline(
         warpgroups=config.warpgroups,
         teams=2 if config.ping_pong else 1,
@@ -163,14 +206,15 @@ def _pipeline(
         resident=config.resident,
         store_buffers=config.store_buffers,
         operand_bytes=dtype.itemsize,
-        result_bytes=PARTIAL_BYTES if config.splits > 1 else problem.result.dtype.itemsize,
+        result_bytes=PARTIAL_BYTES if config.has_partials else problem.result.dtype.itemsize,
         is_integer=dtype.is_integer,
         promotes=dtype.is_float8 and problem.reduction_length > MAX_NARROW_TERMS,
         halo=_halo(problem, config, axes),
         transposed_a=problem.direction is Direction.WRW,
         transposed_b=problem.direction is Direction.FWD or has_filter_transposed(problem),
-        operands=Epilogue.of(problem).operands if config.splits == 1 else (),
+        operands=() if config.has_partials else Epilogue.of(problem).operands,
         takes_moments="stats" in problem.epilogue and stores_final_values,
+        reduced_splits=config.reduced_splits,
     )
     if shape.promotes and shape.halo.b_tiles * shape.block_k > MAX_NARROW_TERMS:
         raise InvalidConfigError(f"a stage may sum at most {MAX_NARROW_TERMS} products of {dtype}")
@@ -228,21 +272,37 @@ def _schedule(
 ) -> Schedule:
     is_backward = problem.direction is Direction.BWD
     columns = problem.group_in_channels if is_backward else problem.group_out_channels
-    schedule = Schedule(
-        column_blocks=ceil_div(columns, config.block_n),
-        row_tiles=row_tiles,
-        groups=problem.groups,
-        splits=config.splits,
-        phases=prod(along.phase_count for along in axes),
-        programs=target.compute_units,
-    )
-    programs = min(schedule.tiles, target.compute_units)
-    if config.resident:
-        # Each program then stays in one block of columns.
-        programs -= programs % schedule.column_blocks
-        if not programs:
-            raise InvalidConfigError("a resident filter needs a program for each block of columns")
+    column_blocks = ceil_div(columns, config.block_n)
     # Neighbouring programs that read the same lines are served together, so the short side of
     # the grid of tiles goes first.
-    rows_first = row_tiles < schedule.column_blocks and not config.resident
-    return replace(schedule, programs=programs, rows_first=rows_first)
+    rows_first = row_tiles < column_blocks and not config.resident
+    phases = prod(along.phase_count for along in axes)
+    schedule = Schedule(
+        column_blocks, row_tiles, problem.groups, config.splits, phases, 0, rows_first
+    )
+    programs = schedule.tiles
+    if config.reduced_splits == 1:
+        programs = min(programs, config.waves * target.compute_units)
+    if config.resident:
+        # Each program then stays in one block of columns.
+        programs -= programs % column_blocks
+        if not programs:
+            raise InvalidConfigError("a resident filter needs a program for each block of columns")
+    return replace(schedule, programs=programs)
+
+
+def _cluster_size(config: HopperConfig, schedule: Schedule, target: Target) -> int:
+    """Neighbours that share tiles run as a pair, which puts them on one TPC.
+
+    Behind the launch that adds partial results, they get there anyway.
+    """
+    if config.splits > 1:
+        return config.reduced_splits
+    fills_card = target.compute_units // 2 < schedule.programs <= target.compute_units
+    return 2 if fills_card and schedule.column_blocks > 1 and schedule.programs % 2 == 0 else 1
+
+
+def _prefetched_bytes(problem: Problem, operands: Operands) -> tuple[int, ...]:
+    roles: tuple[Role, ...] = a_role(problem), b_role(problem)
+    sizes = [operands.packings[role].count * multiplied_type(problem).itemsize for role in roles]
+    return tuple(sizes) if sum(sizes) <= _MAX_PREFETCHED_BYTES else ()

@@ -13,6 +13,7 @@ from convtune.solvers.hopper.cost import estimate_cycles
 from convtune.solvers.hopper.operands import FOLDS, lay_out, multiplied_type, why_cannot_fold
 from convtune.solvers.hopper.plan import A_TILE_ROWS, MAX_ROW_BYTES, Pipeline, Plan
 from convtune.solvers.hopper.planning import (
+    MAX_CLUSTER_SIZE,
     HopperConfig,
     InvalidConfigError,
     a_role,
@@ -21,10 +22,11 @@ from convtune.solvers.hopper.planning import (
 )
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
 
-BLOCK_NS = (16, 32, 64, 128, 256)
+BLOCK_NS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 BLOCK_KS = (16, 32, 64, 128)
 MAX_STAGES = 12
 MAX_SPLITS = 256
+WAVES = (1, 16)
 
 _LIST_LENGTH = 24
 _LIKENESS_PENALTY = 1.06
@@ -37,6 +39,11 @@ _LONG_SUM = 32
 _PRODUCTS_IN_A_WAIT = 9 * 64 * 128 * 64
 """What a multiprocessor can multiply while a load comes from a busy memory."""
 _MAX_ROUNDS = 3
+_GPC_UNITS = 16
+_RESERVED_BYTES = 1024
+"""Of shared memory, for each block."""
+_MIN_TILES_IN_A_WAVE = 1.4
+"""For each program."""
 # Warpgroups, whether they take turns, and the A tiles of each.
 WARPGROUP_LAYOUTS = (
     *((1, False, a_tiles) for a_tiles in (1, 2, 3, 4)),
@@ -61,7 +68,25 @@ def short_list(problem: Problem, target: Target) -> tuple[HopperConfig, ...]:
         del prices[best]
         likenesses[_shape(best)] += 1
         chosen.append(best)
-    return tuple(chosen)
+    chosen[2:2] = itertools.islice(_in_waves(problem, target), 1)
+    return tuple(chosen[:_LIST_LENGTH])
+
+
+def _in_waves(problem: Problem, target: Target) -> Iterator[HopperConfig]:
+    """Small, short-lived blocks for a large pointwise layer, so that none falls behind.
+
+    The cost model cannot see that gain. Each block would leave a share of `stats`.
+    """
+    if problem.taps > 1 or "stats" in problem.epilogue:
+        return
+    block_n = 128 if problem.result.size("C") > 64 else 64
+    for slabs in (2, 1):
+        config = HopperConfig(1, False, slabs, block_n, 64, 5, 2, 1, True, False, "none")
+        with contextlib.suppress(InvalidConfigError):
+            plan = make_plan(problem, replace(config, waves=max(WAVES)), target)
+            is_large = plan.schedule.tiles >= _MIN_TILES_IN_A_WAVE * plan.schedule.programs
+            if is_large and (half := _in_half_the_memory(plan.pipeline, 3, target)):
+                yield replace(config, stages=half.a_stages, waves=max(WAVES))
 
 
 def _shape(config: HopperConfig) -> tuple[int, ...]:
@@ -71,16 +96,18 @@ def _shape(config: HopperConfig) -> tuple[int, ...]:
 def _candidates(problem: Problem, target: Target) -> Iterator[tuple[HopperConfig, Plan]]:
     """Valid configs, each with as many stages as fit."""
     for shallow in _shallow_configs(problem):
-        with contextlib.suppress(InvalidConfigError):
+        try:
             unsplit = make_plan(problem, shallow, target)
-            for splits in _split_counts(unsplit, target):
-                depth = _depth(unsplit.pipeline, _is_one_long_job(unsplit, splits, target), target)
-                config = replace(
-                    shallow,
-                    splits=splits,
-                    stages=depth.a_stages,
-                    store_buffers=depth.store_buffers,
-                )
+        except InvalidConfigError:
+            continue
+        for splits, cluster in _ways_to_split(unsplit, target):
+            with contextlib.suppress(InvalidConfigError):
+                config = replace(shallow, splits=splits, cluster=cluster)
+                pipeline = (make_plan(problem, config, target) if cluster else unsplit).pipeline
+                depth = _depth(pipeline, _is_one_long_job(unsplit, splits, target), target)
+                if cluster:
+                    depth = _in_half_the_memory(depth, _AMPLE_LOOKAHEAD, target) or depth
+                config = replace(config, stages=depth.a_stages, store_buffers=depth.store_buffers)
                 plan = make_plan(problem, config, target)
                 # With one job each, the second warpgroup would never get its turn.
                 if not config.ping_pong or plan.schedule.jobs > plan.schedule.programs:
@@ -91,7 +118,7 @@ def _shallow_configs(problem: Problem) -> Iterator[HopperConfig]:
     is_weights = problem.direction is Direction.WRW
     is_backward = problem.direction is Direction.BWD
     columns = problem.group_in_channels if is_backward else problem.group_out_channels
-    widths = [width for width in BLOCK_NS if min(columns, 64) <= width < 2 * round_up(columns, 16)]
+    widths = [width for width in BLOCK_NS if _suits(width, columns)]
     switch = (False, True)
     deepest = MAX_ROW_BYTES // multiplied_type(problem).itemsize
     for fold, block_n in itertools.product(_folds(problem), widths):
@@ -101,6 +128,14 @@ def _shallow_configs(problem: Problem) -> Iterator[HopperConfig]:
             WARPGROUP_LAYOUTS, depths, switch, switch
         ):
             yield HopperConfig(*layout, block_n, block_k, 2, 1, 1, resident, halo, fold)
+
+
+def _suits(block_n: int, columns: int) -> bool:
+    """A B tile in two parts must waste no more columns than one of 64 would."""
+    if block_n.bit_count() > 1:
+        is_narrow = block_n < min(columns, 64)
+        return not is_narrow and round_up(columns, block_n) <= round_up(columns, 64)
+    return min(columns, 64) <= block_n < 2 * round_up(columns, 16)
 
 
 def _folds(problem: Problem) -> list[str]:
@@ -116,6 +151,23 @@ def _block_depths(channels: int, block_n: int, deepest: int) -> list[int]:
         if round_up(channels, depth) < round_up(channels, depths[-1]):
             depths.append(depth)
     return depths
+
+
+def _ways_to_split(unsplit: Plan, target: Target) -> Iterator[tuple[int, bool]]:
+    for splits in _split_counts(unsplit, target):
+        yield splits, False
+    parts, tiles = unsplit.summed_parts, unsplit.schedule.tiles
+    for splits in range(2, min(parts, MAX_CLUSTER_SIZE) + 1):
+        is_shorter = ceil_div(parts, splits) < ceil_div(parts, splits - 1)
+        if is_shorter and tiles <= _clusters_at_once(splits, target):
+            yield splits, True
+
+
+def _clusters_at_once(size: int, target: Target) -> int:
+    """A cluster lies within a GPC. Cards differ in their GPCs, so this allows for a small one."""
+    if size == 2:
+        return target.compute_units // 2
+    return (target.compute_units // _GPC_UNITS - 1) * (_GPC_UNITS // size) + _GPC_UNITS // 2 // size
 
 
 def _split_counts(unsplit: Plan, target: Target) -> list[int]:
@@ -135,6 +187,14 @@ def _is_one_long_job(unsplit: Plan, splits: int, target: Target) -> bool:
     """Whether each program sums for a long time, and stores only once."""
     is_one = unsplit.schedule.jobs * splits <= target.compute_units
     return is_one and unsplit.summed_parts >= _LONG_SUM * splits
+
+
+def _in_half_the_memory(deep: Pipeline, lookahead: int, target: Target) -> Pipeline | None:
+    """With fewer stages, if two blocks then fit on a multiprocessor and look that far ahead."""
+    room = (target.shared_memory - _RESERVED_BYTES) // 2
+    shallower = (with_stages(deep, stages, target) for stages in range(deep.a_stages, 1, -1))
+    fitting = next((each for each in shallower if each.shared_bytes <= room), None)
+    return fitting if fitting and deep.warpgroups == 1 and fitting.lookahead >= lookahead else None
 
 
 @functools.lru_cache(maxsize=1024)

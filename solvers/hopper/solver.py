@@ -37,6 +37,8 @@ class HopperSolver(TypedSolver[HopperConfig]):
         resident=(False, True),
         halo=(False, True),
         fold=FOLDS,
+        cluster=(False, True),
+        waves=ranking.WAVES,
     )
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:

@@ -16,6 +16,7 @@ from convtune.core.arrays import numpy_dtype
 from convtune.core.launches import TensorMap
 from convtune.drivers.interpreter.programs import run_programs
 from tests.support.gluon_simulator_block import ThreadBlock
+from tests.support.gluon_simulator_cluster import Cluster, ClusterOperations
 from tests.support.gluon_simulator_memory import (
     Block,
     Descriptor,
@@ -48,26 +49,34 @@ def simulate(kernel, buffers, shared_memory, seed=0):
             name: _simulated(argument, buffers) for name, argument in launch.arguments.items()
         }
         (programs,) = launch.grid
+        cluster = Cluster(order)
         for program in range(programs):
-            block = ThreadBlock(program, order, launch.options.get("launch_pdl", False))
-            with mock.patch.object(triton.JITFunction, "__call__", _caller(block)):
+            cluster = Cluster(order) if cluster.is_complete else cluster
+            block = ThreadBlock(program, cluster, launch.options.get("launch_pdl", False))
+            with mock.patch.object(triton.JITFunction, "__call__", _caller(cluster)):
                 launch.source.function(**arguments, **launch.constants)
             require(block.shared_bytes <= shared_memory, "shared memory runs out")
+        require(cluster.is_complete, "the grid ends within a cluster")
 
 
-def _caller(block):
+def _caller(cluster):
     """Calls a kernel function's own body, with stand-ins for the names that it imports."""
-    stand_ins = _stand_ins(block)
+    stand_ins = functools.cache(_stand_ins)
 
     @functools.cache
-    def rebound(function):
+    def rebound(function, block):
+        if function.__name__ in ClusterOperations.NAMES:
+            return getattr(block.operations, function.__name__)
         scope = {
             name: value.value if isinstance(value, triton.language.constexpr) else value
             for name, value in function.__globals__.items()
         }
-        return FunctionType(function.__code__, scope | stand_ins)
+        return FunctionType(function.__code__, scope | stand_ins(block))
 
-    return lambda jitted, *arguments, **named: rebound(jitted.fn)(*arguments, **named)
+    def call(jitted, *arguments, **named):
+        return rebound(jitted.fn, cluster.running)(*arguments, **named)
+
+    return call
 
 
 def _as_value(result):

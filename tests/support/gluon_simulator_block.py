@@ -11,7 +11,11 @@ from collections import deque
 import numpy as np
 
 from convtune.core.dtypes import MAX_NARROW_TERMS
-from tests.support.gluon_simulator_memory import Block, Shared, SimulationError, poison, require
+from convtune.solvers.shared.arithmetic import round_up
+from tests.support.gluon_simulator_cluster import ClusterOperations
+from tests.support.gluon_simulator_memory import Block, Shared, poison, require
+
+_WARPGROUP = 4
 
 
 class Barrier:
@@ -22,7 +26,9 @@ class Barrier:
     def signal(self, arrivals=0, nbytes=0):
         self.missing -= arrivals
         self.bytes_due += nbytes
-        require(self.missing >= 0 and self.bytes_due >= 0, "a barrier is signalled too often")
+        require(self.missing >= 0, "a barrier is signalled too often")
+        # Another block's bytes may come before they are expected.
+        require(self.missing or self.bytes_due >= 0, "more bytes land than were expected")
         if self.missing == self.bytes_due == 0:
             self.missing, self.parity = self.arrivals, 1 - self.parity
 
@@ -40,7 +46,8 @@ class Accumulator:
 
 
 class Role:
-    def __init__(self):
+    def __init__(self, warps=_WARPGROUP):
+        self.warps = warps
         self.resume = threading.Semaphore(0)
         self.is_ready = lambda: True
         self.products, self.stores = deque(), deque()
@@ -49,61 +56,70 @@ class Role:
 
 
 class ThreadBlock:
-    def __init__(self, program, random, overlaps_previous_launch):
-        self.program = program
-        self.shared_bytes = 0
-        self._random = random
+    def __init__(self, program, cluster, overlaps_previous_launch):
+        self.program, self.cluster = program, cluster
+        self.allocations, self.roles, self.landings = [], [], []
+        self.warps = 0
+        self.role = Role()
+        self.operations = ClusterOperations(self)
         self._overlaps = overlaps_previous_launch
-        self._role = Role()
-        self._loads = []
         self._paused = threading.Semaphore(0)
+        self._errors = []
+        cluster.blocks.append(self)
+        cluster.running = self
+
+    @property
+    def shared_bytes(self):
+        return sum(each.nbytes for each in self.allocations)
 
     def allocate_shared_memory(self, dtype, shape, layout, value=None):
-        self.shared_bytes += np.prod(shape) * np.dtype(dtype).itemsize
         if value is None:
             value = poison(dtype)
-        return Shared(np.full(shape, value, object if dtype is np.int64 else dtype))
+        self.allocations.append(np.full(shape, value, object if dtype is np.int64 else dtype))
+        return Shared(self.allocations[-1])
 
     def warp_specialize(self, functions_and_arguments, warps, registers):
         require(len(warps) == len(registers) == len(functions_and_arguments) - 1, "roles differ")
-        roles, errors = [], []
 
         def play(role, function, arguments):
             role.resume.acquire()
             try:
                 function(*arguments)
                 require(not role.stores, "a role ends while its stores still read shared memory")
+                is_last = self.roles == [role]
+                require(not (is_last and self.landings), "the block ends while loads are in flight")
             except Exception as error:
-                errors.append(error)
-            roles.remove(role)
+                self._errors.append(error)
+            self.roles.remove(role)
             self._paused.release()
 
-        for function, arguments in functions_and_arguments:
-            roles.append(Role())
+        # Triton rounds up to whole warpgroups.
+        self.warps = _WARPGROUP + round_up(sum(warps), _WARPGROUP)
+        for (function, arguments), count in zip(
+            functions_and_arguments, [_WARPGROUP, *warps], strict=True
+        ):
+            self.roles.append(Role(count))
             threading.Thread(
-                target=play, args=(roles[-1], function, arguments), daemon=True
+                target=play, args=(self.roles[-1], function, arguments), daemon=True
             ).start()
-        while roles and not errors:
-            self._take_a_step(roles)
-        if errors:
-            raise errors[0]
-        require(not self._loads, "the block ends while loads are in flight")
+        self.cluster.run()
 
-    def _take_a_step(self, roles):
-        choices = [role for role in roles if role.is_ready()] + self._loads
-        if not choices:
-            raise SimulationError("deadlock")
-        choice = self._random.choice(choices)
-        if isinstance(choice, Role):
-            self._role = choice
-            choice.resume.release()
+    def possible_steps(self):
+        return [role for role in self.roles if role.is_ready()] + self.landings
+
+    def take(self, step):
+        if isinstance(step, Role):
+            self.role = step
+            step.resume.release()
             self._paused.acquire()
+            if self._errors:
+                raise self._errors[0]
         else:
-            self._loads.remove(choice)
-            choice()
+            self.landings.remove(step)
+            step()
 
-    def _pause_until(self, is_ready):
-        role = self._role
+    def pause_until(self, is_ready):
+        role = self.role
         role.is_ready = is_ready
         self._paused.release()
         role.resume.acquire()
@@ -117,16 +133,16 @@ class ThreadBlock:
     def arrive(self, barrier, pred=True):
         if pred:
             barrier.array[0].signal(1)
-            self._pause_until(lambda: True)
+            self.pause_until(lambda: True)
 
-    def wait(self, barrier, parity):
-        self._pause_until(lambda: barrier.array[0].parity != parity)
+    def wait(self, barrier, parity, pred=True):
+        self.pause_until(lambda: not pred or barrier.array[0].parity != parity)
 
     def gdc_wait(self):
-        self._role.may_touch_memory = True
+        self.role.may_touch_memory = True
 
     def _touch_memory(self):
-        allowed = self._role.may_touch_memory or not self._overlaps
+        allowed = self.role.may_touch_memory or not self._overlaps
         require(allowed, "memory is touched while the previous launch may still be running")
 
     def load(self, pointers, mask, other=None):
@@ -145,32 +161,32 @@ class ThreadBlock:
             buffer.store(values)
             barrier.array[0].signal(nbytes=-values.nbytes)
 
-        self._loads.append(land)
+        self.landings.append(land)
 
     def tma_store(self, descriptor, corner, buffer):
         self._touch_memory()
         require(min(corner) >= 0, "a store starts before its tensor")
-        self._role.stores.append((*descriptor.box_at(corner), buffer))
+        self.role.stores.append((*descriptor.box_at(corner), buffer))
 
     def store_wait(self, left_running):
-        while len(self._role.stores) > left_running:
-            pointers, inside, buffer = self._role.stores.popleft()
+        while len(self.role.stores) > left_running:
+            pointers, inside, buffer = self.role.stores.popleft()
             pointers.store(buffer.array, inside)
 
     def async_load(self, buffer, pointers, mask):
-        pending = [each for group in self._role.copy_groups for each, _ in group]
+        pending = [each for group in self.role.copy_groups for each, _ in group]
         is_free = not any(np.shares_memory(buffer.array, each.array) for each in pending)
         require(is_free, "two copies race for one buffer")
-        self._role.copies.append((buffer, self.load(pointers, mask, other=0)))
+        self.role.copies.append((buffer, self.load(pointers, mask, other=0)))
         buffer.store(poison(buffer.dtype))
 
     def commit_group(self):
-        self._role.copy_groups.append(self._role.copies)
-        self._role.copies = []
+        self.role.copy_groups.append(self.role.copies)
+        self.role.copies = []
 
     def wait_group(self, left_running):
-        while len(self._role.copy_groups) > left_running:
-            for buffer, values in self._role.copy_groups.popleft():
+        while len(self.role.copy_groups) > left_running:
+            for buffer, values in self.role.copy_groups.popleft():
                 buffer.store(values)
 
     def prefetch(self, text, constraints, operands, *arguments, **named):
@@ -192,14 +208,14 @@ class ThreadBlock:
             terms = np.count_nonzero(right.array.astype(np.float32), axis=0).max()
             accumulator.narrow_terms = terms + (accumulator.narrow_terms if use_acc else 0)
             require(accumulator.narrow_terms <= MAX_NARROW_TERMS, "a narrow sum is too long")
-        self._role.products.append((left, right, accumulator, use_acc))
+        self.role.products.append((left, right, accumulator, use_acc))
         return accumulator
 
     @np.errstate(invalid="ignore")
     def warpgroup_mma_wait(self, left_running, deps):
         """An accumulator that is still running stays opaque, so reading it fails."""
-        while len(self._role.products) > left_running:
-            left, right, accumulator, use_acc = self._role.products.popleft()
+        while len(self.role.products) > left_running:
+            left, right, accumulator, use_acc = self.role.products.popleft()
             left = left.array if isinstance(left, Shared) else left
             dtype = accumulator.total.dtype
             product = left.astype(dtype) @ right.array.astype(dtype)

@@ -27,6 +27,7 @@ PLAIN_HOPPER = {"warpgroups": 1, "ping_pong": False, "slabs": 1, "stages": 2, "s
     "resident": False,
     "halo": False,
     "fold": "none",
+    "cluster": False,
 }
 
 

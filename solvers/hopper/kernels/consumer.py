@@ -8,9 +8,17 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from convtune.solvers.hopper.kernels.jobs import count_turns, job_of_turn
+from convtune.solvers.hopper.kernels.ptx import join_cluster
+from convtune.solvers.hopper.kernels.reduction import owned_part, reduce_splits
 from convtune.solvers.hopper.kernels.ring import Ring, release_previous, wait_until_full
 from convtune.solvers.hopper.kernels.statistics import end_share, start_share
-from convtune.solvers.hopper.kernels.storing import Staging, fetch_add, fetch_columns, store_sums
+from convtune.solvers.hopper.kernels.storing import (
+    Staging,
+    fetch_add,
+    fetch_columns,
+    store_sums,
+    sums_layout,
+)
 from convtune.solvers.hopper.plan import A_TILE_ROWS
 from convtune.solvers.shared.epilogue_staging import stage_per_channel
 from convtune.solvers.shared.gluon import (
@@ -34,6 +42,7 @@ def consume(
     a_ring: Ring,
     b_ring: Ring,
     staging: Staging,
+    inbox: gl.shared_memory_descriptor,
     order_barriers: gl.shared_memory_descriptor,
     tiles: gl.tensor,
     plan: gl.constexpr,
@@ -43,8 +52,9 @@ def consume(
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
     team: gl.constexpr = warpgroup % pipeline.teams
-    own_a_tile: gl.constexpr = warpgroup // pipeline.teams * pipeline.a_tiles
     turns = count_turns(tiles, plan)
+    if pipeline.reduced_splits > 1:
+        join_cluster()
     follow_previous_launch()
     stage = 0
     checksum = gl.to_tensor(0.0)
@@ -52,6 +62,8 @@ def consume(
     for turn in range(turns):
         job = job_of_turn(turn, plan)
         end = stage + direction.count_stages(job, plan)
+        if pipeline.reduced_splits > 1:
+            job = owned_part(job, plan)
         if turn % pipeline.teams == team:
             own_turn = turn // pipeline.teams
             # The epilogue's operands travel while the products run.
@@ -62,7 +74,11 @@ def consume(
             if pipeline.teams == 2:
                 # Team 0 goes first: it starts on the parity that a new barrier has passed.
                 mbarrier.wait(order_barriers.index(team), (own_turn + 1 - team) & 1)
-            sums = _multiply(a_ring, b_ring, stage, end, own_a_tile, pipeline)
+            is_last = turn == turns - 1
+            gate = gl.where(is_last, gl.maximum(end - pipeline.staggered_stages, stage), -1)
+            sums = _multiply(a_ring, b_ring, order_barriers, stage, gate, end, pipeline, warpgroup)
+            if pipeline.staggered_stages > 0 and warpgroup + 1 < pipeline.warpgroups:
+                mbarrier.arrive(order_barriers.index(warpgroup + 1), pred=is_last)
             if pipeline.teams == 2:
                 sync_threads()
                 mbarrier.arrive(order_barriers.index(1 - team))
@@ -70,13 +86,17 @@ def consume(
             _release_previous(a_ring, b_ring, end, 0, end > stage, pipeline)
             stage_per_channel(scale, scales, staging.per_channel, 2 * warpgroup)
             stage_per_channel(bias, biases, staging.per_channel, 2 * warpgroup + 1)
+            if pipeline.reduced_splits > 1:
+                totals = reduce_splits(sums, inbox, job.split, pipeline, warpgroup)
+            else:
+                totals = sums
             moments = store_sums(
                 result,
                 scale,
                 bias,
                 add,
                 staging,
-                sums,
+                totals,
                 moments,
                 job,
                 own_turn,
@@ -104,48 +124,62 @@ def consume(
 def _multiply(
     a_ring: Ring,
     b_ring: Ring,
+    order_barriers: gl.shared_memory_descriptor,
     start: gl.tensor,
+    gate: gl.tensor,
     end: gl.tensor,
-    own_a_tile: gl.constexpr,
     pipeline: gl.constexpr,
+    warpgroup: gl.constexpr,
 ) -> Any:
-    """Starts the products of a range of stages. The last B tile's are left running."""
+    """Starts the products of a range of stages. The last B tile's are left running.
+
+    There is a sum for each A tile and each part of the B tile. Stage `gate` waits until the
+    warpgroup before this one has started all its own.
+    """
+    own_a_tile: gl.constexpr = warpgroup // pipeline.teams * pipeline.a_tiles
     halo: gl.constexpr = pipeline.halo
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], pipeline.instruction_shape)
-    dtype: gl.constexpr = gl.int32 if pipeline.is_integer else gl.float32
-    zeros = gl.full((_ROWS, pipeline.block_n), 0, dtype, layout)
-    totals = [zeros for _ in unrolled(pipeline.a_tiles)]
-    sums = [hopper.warpgroup_mma_init(zeros) for _ in unrolled(pipeline.a_tiles)]
+    parts: gl.constexpr = len(pipeline.b_widths)
+    count: gl.constexpr = pipeline.a_tiles * parts
+    totals = [_zeros(pipeline.b_widths[nth % parts], pipeline) for nth in unrolled(count)]
+    sums = [hopper.warpgroup_mma_init(zeros) for zeros in totals]
     for stage in range(start, end):
+        if pipeline.staggered_stages > 0 and warpgroup > 0:
+            mbarrier.wait(order_barriers.index(warpgroup), 0, pred=stage == gate)
         slot = wait_until_full(a_ring, stage)
         for nth_b in gl.static_range(gl.constexpr(halo.b_tiles)):
-            b_tile = _wait_for_b_tile(b_ring, stage * halo.b_tiles + nth_b, pipeline)
-            operands = [
+            b_parts = _wait_for_b_tile(b_ring, stage * halo.b_tiles + nth_b, pipeline)
+            a_tiles = [
                 _a_tile(a_ring, slot, own_a_tile + a_tile, nth_b, pipeline)
                 for a_tile in unrolled(pipeline.a_tiles)
             ]
             sums = [
                 hopper.warpgroup_mma(
-                    operands[a_tile],
-                    b_tile,
-                    sums[a_tile],
+                    a_tiles[nth // parts],
+                    b_parts[nth % parts],
+                    sums[nth],
                     use_acc=nth_b > 0 or not pipeline.promotes,
                     is_async=True,
                 )
-                for a_tile in unrolled(pipeline.a_tiles)
+                for nth in unrolled(count)
             ]
             if nth_b == 0 or not pipeline.resident:
-                earlier = wait_for_products(sums, pipeline.a_tiles)
+                earlier = wait_for_products(sums, count)
                 sums = [hopper.warpgroup_mma_init(partial) for partial in earlier]
                 has_previous = (stage > start) | (nth_b > 0)
                 _release_previous(a_ring, b_ring, stage, nth_b, has_previous, pipeline)
         if pipeline.promotes:
             narrow = wait_for_products(sums, 0)
-            totals = [totals[a_tile] + narrow[a_tile] for a_tile in unrolled(pipeline.a_tiles)]
+            totals = [totals[nth] + narrow[nth] for nth in unrolled(count)]
             sums = [hopper.warpgroup_mma_init(partial) for partial in narrow]
     if pipeline.promotes:
         sums = [hopper.warpgroup_mma_init(total) for total in totals]
     return sums
+
+
+@gluon.jit
+def _zeros(columns: gl.constexpr, pipeline: gl.constexpr) -> Any:
+    dtype: gl.constexpr = gl.int32 if pipeline.is_integer else gl.float32
+    return gl.full((_ROWS, columns), 0, dtype, sums_layout(columns, pipeline))
 
 
 @gluon.jit
@@ -157,8 +191,10 @@ def _a_tile(
     pipeline: gl.constexpr,
 ) -> Any:
     row = nth_a * pipeline.halo.a_step + nth_b * pipeline.halo.b_step
-    a_tile = a_ring.buffers.index(slot * pipeline.stage_a_tiles + row).reshape(
-        [_ROWS, pipeline.block_k]
+    a_tile = (
+        a_ring.buffers[0]
+        .index(slot * pipeline.stage_a_tiles + row)
+        .reshape([_ROWS, pipeline.block_k])
     )
     if pipeline.transposed_a:
         a_tile = a_tile.permute((1, 0))
@@ -171,12 +207,19 @@ def _wait_for_b_tile(b_ring: Ring, count: gl.tensor, pipeline: gl.constexpr) -> 
     if not pipeline.in_step:
         # A resident B tile never leaves its first lap.
         wait_until_full(b_ring, slot if pipeline.resident else count)
-    b_tile = b_ring.buffers.index(slot)
+    return [
+        _b_part(b_ring.buffers[part].index(slot), pipeline.b_widths[part], pipeline)
+        for part in unrolled(len(b_ring.buffers))
+    ]
+
+
+@gluon.jit
+def _b_part(box: gl.shared_memory_descriptor, columns: gl.constexpr, pipeline: gl.constexpr) -> Any:
     if pipeline.transposed_b:
-        b_tile = b_tile.reshape([pipeline.block_n, pipeline.block_k]).permute((1, 0))
+        part = box.reshape([columns, pipeline.block_k]).permute((1, 0))
     else:
-        b_tile = b_tile.reshape([pipeline.block_k, pipeline.block_n])
-    return b_tile
+        part = box.reshape([pipeline.block_k, columns])
+    return part
 
 
 @gluon.jit

@@ -14,7 +14,13 @@ from convtune.solvers.hopper.kernels.jobs import (
     job_of_turn,
     share_of_sum,
 )
-from convtune.solvers.hopper.kernels.ring import Ring, begin_filling, begin_filling_b
+from convtune.solvers.hopper.kernels.ptx import join_cluster
+from convtune.solvers.hopper.kernels.ring import (
+    Ring,
+    begin_filling,
+    begin_filling_b,
+    pace_first_lap,
+)
 from convtune.solvers.shared.gluon import tma_load, unrolled
 from convtune.solvers.shared.overlap import follow_previous_launch
 
@@ -30,7 +36,7 @@ class TapRange(NamedTuple):
 @gluon.jit
 def produce(
     source: tma.tensor_descriptor,
-    weights: tma.tensor_descriptor,
+    weights: gl.tuple,
     a_ring: Ring,
     b_ring: Ring,
     tiles: gl.tensor,
@@ -38,6 +44,8 @@ def produce(
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
     turns = count_turns(tiles, plan)
+    if pipeline.reduced_splits > 1:
+        join_cluster()
     follow_previous_launch()
     stage = 0
     for turn in range(turns):
@@ -162,13 +170,13 @@ def _load_a_tiles(
     slot = begin_filling(a_ring, stage, plan.pipeline.stage_bytes)
     for a_tile in gl.static_range(len(corners)):
         place = [corners[a_tile][axis] + shifts[axis] for axis in unrolled(plan.rank)] + [channel]
-        buffer = a_ring.buffers.index(slot * len(corners) + a_tile)
+        buffer = a_ring.buffers[0].index(slot * len(corners) + a_tile)
         tma_load(source, in_group(place, job, plan), a_ring.full.index(slot), buffer)
 
 
 @gluon.jit
 def _load_b_tiles(
-    weights: tma.tensor_descriptor,
+    weights: gl.tuple,
     b_ring: Ring,
     stage: gl.tensor,
     job: Job,
@@ -180,10 +188,15 @@ def _load_b_tiles(
     halo: gl.constexpr = pipeline.halo
     if not pipeline.resident or stage * halo.b_tiles < pipeline.b_stages:
         for shared_tap in gl.static_range(gl.constexpr(halo.b_tiles)):
-            slot = begin_filling_b(b_ring, stage * halo.b_tiles + shared_tap, pipeline)
-            if pipeline.transposed_b:
-                place = [job.first_column, tap + shared_tap * halo.tap_step, channel]
-            else:
-                place = [channel, tap + shared_tap * halo.tap_step, job.first_column]
-            barrier, buffer = b_ring.full.index(slot), b_ring.buffers.index(slot)
-            tma_load(weights, in_group(place, job, plan), barrier, buffer)
+            count = stage * halo.b_tiles + shared_tap
+            slot = begin_filling_b(b_ring, count, pipeline)
+            own_tap = tap + shared_tap * halo.tap_step
+            for part in gl.static_range(len(weights)):
+                column = job.first_column + part * pipeline.b_widths[0]
+                if pipeline.transposed_b:
+                    place = [column, own_tap, channel]
+                else:
+                    place = [channel, own_tap, column]
+                barrier, buffer = b_ring.full.index(slot), b_ring.buffers[part].index(slot)
+                tma_load(weights[part], in_group(place, job, plan), barrier, buffer)
+            pace_first_lap(count, plan)

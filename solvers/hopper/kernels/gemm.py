@@ -10,16 +10,20 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from convtune.solvers.hopper.kernels import data, weights
 from convtune.solvers.hopper.kernels.consumer import consume
+from convtune.solvers.hopper.kernels.ptx import declare_cluster, join_cluster, prefetch
+from convtune.solvers.hopper.kernels.reduction import allocate_inbox
 from convtune.solvers.hopper.kernels.ring import (
     Ring,
     allocate_barriers,
     allocate_boxes,
-    allocate_ring,
     init_barrier,
     init_slot,
+    make_ring,
 )
 from convtune.solvers.hopper.kernels.storing import allocate_staging
 from convtune.solvers.shared.gluon import unrolled
+
+_LINE_BYTES = gl.constexpr(128)
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,11 @@ WEIGHTS = DirectionCode(weights.produce, weights.count_stages, weights.locate_re
 def hopper_convolution(
     a_source: tma.tensor_descriptor,
     b_source: tma.tensor_descriptor,
+    b_remainder: tma.tensor_descriptor,
     result: tma.tensor_descriptor,
     tiles: gl.tensor,
+    a_memory: gl.tensor,
+    b_memory: gl.tensor,
     scale: gl.tensor,
     bias: gl.tensor,
     add: tma.tensor_descriptor,
@@ -53,16 +60,27 @@ def hopper_convolution(
     producer_registers: gl.constexpr,
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
-    a_ring = allocate_ring(a_source, pipeline.a_stages, pipeline.stage_a_tiles)
+    if plan.cluster_size > 1:
+        declare_cluster(plan.cluster_size)
+    if len(plan.prefetched_bytes) > 0:
+        # The launch before may still run, but L2 is coherent, so this makes no load stale.
+        _prefetch_share(b_memory, plan.prefetched_bytes[1], plan.schedule.programs)
+        _prefetch_share(a_memory, plan.prefetched_bytes[0], plan.schedule.programs)
+    a_tiles = allocate_boxes(a_source, pipeline.a_stages * pipeline.stage_a_tiles)
+    a_ring = make_ring((a_tiles,), pipeline.a_stages)
+    b_sources = (b_source,) if b_remainder is None else (b_source, b_remainder)
+    b_tiles = [allocate_boxes(source, pipeline.b_stages) for source in b_sources]
     if pipeline.in_step:
-        boxes = allocate_boxes(b_source, pipeline.b_stages)
-        b_ring = Ring(boxes, a_ring.full, a_ring.empty)
+        b_ring = Ring(b_tiles, a_ring.full, a_ring.empty)
     else:
-        b_ring = allocate_ring(b_source, pipeline.b_stages, 1)
+        b_ring = make_ring(b_tiles, pipeline.b_stages)
     staging = allocate_staging(result, scale, bias, add, pipeline)
-    order_barriers = allocate_barriers(2)
+    order_barriers = allocate_barriers(max(2, pipeline.warpgroups))
+    inbox = allocate_inbox(pipeline) if pipeline.reduced_splits > 1 else order_barriers
     # Triton syncs the threads between two writes to one array, so the arrays take turns.
-    for slot in gl.static_range(gl.constexpr(max(pipeline.a_stages, pipeline.b_stages))):
+    for slot in gl.static_range(
+        gl.constexpr(max(pipeline.a_stages, pipeline.b_stages, pipeline.warpgroups))
+    ):
         init_slot(a_ring, slot, pipeline.team_size)
         if not pipeline.in_step:
             init_slot(b_ring, slot, pipeline.team_size)
@@ -71,6 +89,8 @@ def hopper_convolution(
 
     # The first role runs on the warps that the kernel was launched with; the producer is last.
     consumers: gl.constexpr = pipeline.warpgroups
+    # The rest of its warpgroup must join a cluster too, as roles of one warp and of two.
+    bystanders: gl.constexpr = 2 if pipeline.reduced_splits > 1 else 0
     gl.warp_specialize(
         [
             (
@@ -85,6 +105,7 @@ def hopper_convolution(
                     a_ring,
                     b_ring,
                     staging,
+                    inbox,
                     order_barriers,
                     tiles,
                     plan,
@@ -94,9 +115,21 @@ def hopper_convolution(
                 ),
             )
             if role < consumers
-            else (direction.produce, (a_source, b_source, a_ring, b_ring, tiles, plan))
-            for role in unrolled(consumers + 1)
+            else (direction.produce, (a_source, b_sources, a_ring, b_ring, tiles, plan))
+            if role == consumers
+            else (join_cluster, ())
+            for role in unrolled(consumers + 1 + bystanders)
         ],
-        [4 for _ in unrolled(consumers - 1)] + [1],
-        [consumer_registers for _ in unrolled(consumers - 1)] + [producer_registers],
+        [4 for _ in unrolled(consumers - 1)] + [max(nth, 1) for nth in unrolled(1 + bystanders)],
+        [consumer_registers for _ in unrolled(consumers - 1)]
+        + [producer_registers for _ in unrolled(1 + bystanders)],
     )
+
+
+@gluon.jit
+def _prefetch_share(memory: gl.tensor, nbytes: gl.constexpr, programs: gl.constexpr) -> None:
+    """No two programs ask for the same line: unlike loads, prefetches are not served together."""
+    share: gl.constexpr = ((nbytes - 1) // (_LINE_BYTES * programs) + 1) * _LINE_BYTES
+    start = gl.program_id(0) * share
+    if start < nbytes:
+        prefetch(memory, start, gl.minimum(nbytes - start, share))

@@ -26,6 +26,9 @@ def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
     """A program takes all phases of a tile, since they differ in length but their sum does not."""
     schedule: gl.constexpr = plan.schedule
     tile = gl.program_id(0) + turn // schedule.phases * schedule.programs
+    # The splits of a cluster are neighbours.
+    reduced: gl.constexpr = plan.pipeline.reduced_splits
+    rank_in_cluster, tile = tile % reduced, tile // reduced
     plane_tiles: gl.constexpr = schedule.row_tiles * schedule.column_blocks
     plane = tile // plane_tiles if plane_tiles > 0 else gl.to_tensor(0)
     row_tile = tile // (1 if schedule.rows_first else schedule.column_blocks)
@@ -34,7 +37,7 @@ def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
         _wrapped(row_tile, schedule.row_tiles) * plan.pipeline.team_a_tiles,
         column_block % schedule.column_blocks * plan.pipeline.block_n,
         plane % schedule.groups,
-        plane // schedule.groups % schedule.splits,
+        plane // schedule.groups % plan.partials + rank_in_cluster,
         # Neighbours start on different phases, so that they do not all store at once.
         (turn + row_tile) % schedule.phases,
     )
@@ -66,7 +69,7 @@ def in_group(coordinates: gl.tuple, job: Job, plan: gl.constexpr) -> Any:
 @gluon.jit
 def in_result(coordinates: gl.tuple, job: Job, plan: gl.constexpr) -> Any:
     coordinates = in_group(coordinates, job, plan)
-    if plan.schedule.splits > 1:
+    if plan.partials > 1:
         coordinates = [job.split] + coordinates  # noqa: RUF005
     return coordinates
 

@@ -10,9 +10,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from convtune.solvers.hopper.kernels.ptx import pause
+
 
 class Ring(NamedTuple):
-    buffers: gl.shared_memory_descriptor
+    buffers: gl.tuple
+    """An array of boxes for each part of a tile."""
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -37,10 +40,7 @@ def init_barrier(
 
 
 @gluon.jit
-def allocate_ring(
-    tensor_map: tma.tensor_descriptor, stages: gl.constexpr, boxes_per_stage: gl.constexpr
-) -> Ring:
-    buffers = allocate_boxes(tensor_map, stages * boxes_per_stage)
+def make_ring(buffers: gl.tuple, stages: gl.constexpr) -> Ring:
     return Ring(buffers, allocate_barriers(stages), allocate_barriers(stages))
 
 
@@ -69,6 +69,13 @@ def begin_filling_b(b_ring: Ring, count: gl.tensor, pipeline: gl.constexpr) -> A
     else:
         slot = begin_filling(b_ring, count, pipeline.b_tile_bytes)
     return slot
+
+
+@gluon.jit
+def pace_first_lap(count: gl.tensor, plan: gl.constexpr) -> None:
+    """After each B tile. In a rush to fill the rings, first stages would queue behind others."""
+    if plan.pause_cycles > 0 and count < plan.pipeline.b_tiles_ahead:
+        pause(plan.pause_cycles)
 
 
 @gluon.jit

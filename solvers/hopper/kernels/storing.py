@@ -34,6 +34,12 @@ class Staging(NamedTuple):
     add_barriers: gl.shared_memory_descriptor
 
 
+@gluon.constexpr_function
+def sums_layout(columns: int, pipeline: Any) -> Any:
+    instruction = [16, min(columns, pipeline.instruction_columns), pipeline.instruction_depth]
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], instruction)
+
+
 @gluon.jit
 def allocate_staging(
     result: tma.tensor_descriptor,
@@ -46,9 +52,8 @@ def allocate_staging(
     buffers = allocate_boxes(result, pipeline.warpgroups * pipeline.staged_chunks)
     per_channel, add_barriers = buffers, buffers
     if scale is not None or bias is not None:
-        per_channel = allocate_per_channel(
-            pipeline.warpgroups, pipeline.block_n, gl.int32 if pipeline.is_integer else gl.float32
-        )
+        dtype: gl.constexpr = gl.int32 if pipeline.is_integer else gl.float32
+        per_channel = allocate_per_channel(pipeline.warpgroups, pipeline.staged_channels, dtype)
     if add is not None:
         add_barriers = allocate_barriers(pipeline.warpgroups)
         for warpgroup in gl.static_range(gl.constexpr(pipeline.warpgroups)):
@@ -60,7 +65,8 @@ def allocate_staging(
 def fetch_columns(operand: gl.tensor, job: Job, plan: gl.constexpr, epilogue: gl.constexpr) -> Any:
     group_start = job.group * epilogue.group_channels
     end = group_start + epilogue.group_channels
-    return fetch_per_channel(operand, group_start + job.first_column, end, plan.pipeline.block_n)
+    first = group_start + job.first_column
+    return fetch_per_channel(operand, first, end, plan.pipeline.staged_channels)
 
 
 @gluon.jit
@@ -102,14 +108,16 @@ def store_sums(
     """Returns `moments`, with what was stored merged into them."""
     pipeline: gl.constexpr = plan.pipeline
     width: gl.constexpr = pipeline.store_columns
-    layout: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, width, pipeline.instruction_shape[2]]
-    )
+    layout: gl.constexpr = sums_layout(width, pipeline)
+    parts: gl.constexpr = len(pipeline.b_widths)
     if add is not None:
         mbarrier.wait(staging.add_barriers.index(warpgroup), own_turn & 1)
     for a_tile in gl.static_range(gl.constexpr(pipeline.a_tiles)):
-        tile = sums[a_tile] if len(epilogue.steps) > 0 else sums[a_tile].to(result.dtype)
-        chunks = _split_columns(tile, width)
+        chunks: gl.tuple = ()
+        for part in gl.static_range(a_tile * parts, (a_tile + 1) * parts):
+            chunks += split_columns(
+                sums[part] if len(epilogue.steps) > 0 else sums[part].to(result.dtype), width
+            )
         for nth in gl.static_range(gl.constexpr(pipeline.store_chunks)):
             place, buffer = _locate_chunk(
                 staging, job, own_turn, a_tile * len(chunks) + nth, plan, direction, warpgroup
@@ -162,11 +170,11 @@ def _locate_chunk(
 
 
 @gluon.jit
-def _split_columns(block: gl.tensor, width: gl.constexpr) -> Any:
+def split_columns(block: gl.tensor, width: gl.constexpr) -> Any:
     """Each thread keeps the values that it has, so this moves no data."""
     if block.shape[1] == width:
         chunks = (block,)
     else:
         left, right = block.reshape(_ROWS, 2, block.shape[1] // 2).permute(0, 2, 1).split()
-        chunks = _split_columns(left, width) + _split_columns(right, width)
+        chunks = split_columns(left, width) + split_columns(right, width)
     return chunks

@@ -18,7 +18,13 @@ from convtune.solvers.hopper.kernels.jobs import (
     job_of_turn,
     share_of_sum,
 )
-from convtune.solvers.hopper.kernels.ring import Ring, begin_filling, begin_filling_b
+from convtune.solvers.hopper.kernels.ptx import join_cluster
+from convtune.solvers.hopper.kernels.ring import (
+    Ring,
+    begin_filling,
+    begin_filling_b,
+    pace_first_lap,
+)
 from convtune.solvers.shared.gluon import tma_load, unrolled
 from convtune.solvers.shared.overlap import follow_previous_launch
 
@@ -26,7 +32,7 @@ from convtune.solvers.shared.overlap import follow_previous_launch
 @gluon.jit
 def produce(
     x: tma.tensor_descriptor,
-    y: tma.tensor_descriptor,
+    y: gl.tuple,
     a_ring: Ring,
     b_ring: Ring,
     tiles: gl.tensor,
@@ -34,6 +40,8 @@ def produce(
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
     turns = count_turns(tiles, plan)
+    if pipeline.reduced_splits > 1:
+        join_cluster()
     follow_previous_launch()
     stage = 0
     for turn in range(turns):
@@ -91,7 +99,7 @@ def _load_a_tiles(
             + (a_tile if axis == pipeline.halo.axis else 0)
             for axis in unrolled(plan.rank)
         ] + [channel]
-        buffer = a_ring.buffers.index(slot * pipeline.stage_a_tiles + a_tile)
+        buffer = a_ring.buffers[0].index(slot * pipeline.stage_a_tiles + a_tile)
         tma_load(x, in_group(place, job, plan), a_ring.full.index(slot), buffer)
 
 
@@ -104,7 +112,7 @@ def _under_tap(position: gl.tensor, tap: gl.tensor, plan: gl.constexpr, axis: gl
 
 @gluon.jit
 def _load_b_tiles(
-    y: tma.tensor_descriptor,
+    y: gl.tuple,
     b_ring: Ring,
     stage: gl.tensor,
     job: Job,
@@ -114,9 +122,11 @@ def _load_b_tiles(
     pipeline: gl.constexpr = plan.pipeline
     halo: gl.constexpr = pipeline.halo
     for row in gl.static_range(gl.constexpr(halo.b_tiles)):
-        slot = begin_filling_b(b_ring, stage * halo.b_tiles + row, pipeline)
-        place = [
-            corner[axis] + (row if axis == halo.axis else 0) for axis in unrolled(plan.rank)
-        ] + [job.first_column]
-        barrier, buffer = b_ring.full.index(slot), b_ring.buffers.index(slot)
-        tma_load(y, in_group(place, job, plan), barrier, buffer)
+        count = stage * halo.b_tiles + row
+        slot = begin_filling_b(b_ring, count, pipeline)
+        pixel = [corner[axis] + (row if axis == halo.axis else 0) for axis in unrolled(plan.rank)]
+        for part in gl.static_range(len(y)):
+            place = pixel + [job.first_column + part * pipeline.b_widths[0]]  # noqa: RUF005
+            barrier, buffer = b_ring.full.index(slot), b_ring.buffers[part].index(slot)
+            tma_load(y[part], in_group(place, job, plan), barrier, buffer)
+        pace_first_lap(count, plan)

@@ -57,7 +57,8 @@ def random_case(seed, direction, wanted, **changes):
             continue
         for _ in range(20):
             config = {name: choose(values) for name, values in SOLVER.space.items()}
-            config |= {"splits": 1, "stages": choose([2, 3]), "block_k": choose([32, 64])} | wanted
+            config |= {"splits": 1, "stages": choose([2, 3]), "block_k": choose([32, 64])}
+            config |= {"cluster": False} | wanted
             if not why_rejected(SOLVER, problem, config, TARGET):
                 if SOLVER.why_not_applicable(problem, TARGET):
                     break
@@ -65,8 +66,11 @@ def random_case(seed, direction, wanted, **changes):
 
 
 EVERY_DIRECTION = [{}, {"ping_pong": True}, {"warpgroups": 3}, {"splits": 2}, {"splits": 3}]
+EVERY_DIRECTION += [{"cluster": True, "splits": 2}, {"block_n": 160}]
 DATA = [{"halo": True}, {"resident": True}, {"halo": True, "resident": True}, {"block_k": 16}]
+DATA += [{"cluster": True, "splits": 5, "block_k": 16}]
 WEIGHTS = [{"halo": True}, {"halo": True, "splits": 2}, {"splits": 20}]
+WEIGHTS += [{"cluster": True, "splits": 7}]
 FOLDED = [{"fold": "width"}, {"fold": "rows"}]
 FEATURES = [
     *((Direction.FWD, wanted) for wanted in EVERY_DIRECTION + DATA + FOLDED),

@@ -89,7 +89,8 @@ def test_the_cache_key_covers_code_that_arrives_as_constants(monkeypatch):
     }
     assert identity(replace(launch, constants=other_code), H200) != original
     assert identity(launch, H200) == original
-    monkeypatch.setattr(Pipeline, "instruction_shape", property(lambda _: [16, 8, 16]))
+    assert identity(replace(launch, source=replace(launch.source, edit_ptx=None)), H200) != original
+    monkeypatch.setattr(Pipeline, "instruction_columns", 8)
     assert identity(launch, H200) != original
 
 
