@@ -1,4 +1,4 @@
-"""What differs between versions of Gluon, and the private names that the kernels need."""
+"""What differs between versions of Gluon, and what the kernels need that it lacks."""
 
 from typing import Any
 
@@ -27,3 +27,28 @@ def wait_for_products(sums: gl.tuple, left_running: gl.constexpr) -> Any:
     if len(sums) == 1:
         finished = (finished,)
     return finished
+
+
+@gluon.jit
+def down(count: gl.constexpr, layout: gl.constexpr) -> Any:
+    """A matrix's row numbers."""
+    return gl.expand_dims(gl.arange(0, count, gl.SliceLayout(1, layout)), 1)
+
+
+@gluon.jit
+def across(count: gl.constexpr, layout: gl.constexpr) -> Any:
+    """A matrix's column numbers."""
+    return gl.expand_dims(gl.arange(0, count, gl.SliceLayout(0, layout)), 0)
+
+
+@gluon.jit
+def prefetch(pointers: gl.tensor, exists: gl.tensor) -> None:
+    """Brings their cache lines into L2."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred exists; setp.ne.b32 exists, $2, 0; @exists prefetch.global.L2 [$1]; }",
+        "=r,l,r",
+        [pointers, exists.to(gl.int32)],
+        gl.int32,
+        is_pure=False,
+        pack=1,
+    )

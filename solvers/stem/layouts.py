@@ -11,18 +11,6 @@ COLUMNS = gl.constexpr(STRIP_COLUMNS)
 PREFETCHED_COLUMNS = gl.constexpr(16)
 
 
-@gluon.jit
-def down(count: gl.constexpr, layout: gl.constexpr) -> Any:
-    """A matrix's row numbers."""
-    return gl.expand_dims(gl.arange(0, count, gl.SliceLayout(1, layout)), 1)
-
-
-@gluon.jit
-def across(count: gl.constexpr, layout: gl.constexpr) -> Any:
-    """A matrix's column numbers."""
-    return gl.expand_dims(gl.arange(0, count, gl.SliceLayout(0, layout)), 0)
-
-
 @gluon.constexpr_function
 def sums_layout(columns: int) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, columns, 16])

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from convtune.solvers.stem.layouts import COLUMNS, across, down, y_layout
+from convtune.solvers.shared.gluon import across, down
+from convtune.solvers.stem.layouts import COLUMNS, y_layout
 
 
 class Share(NamedTuple):

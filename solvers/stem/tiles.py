@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from convtune.solvers.shared.gluon import unrolled
+from convtune.solvers.shared.gluon import across, down, prefetch, unrolled
 from convtune.solvers.stem.layouts import (
     COLUMNS,
     PREFETCHED_COLUMNS,
-    across,
-    down,
     filter_layout,
     operand_layout,
     prefetch_layout,
@@ -99,14 +97,7 @@ def _as_bit_mask(is_kept: gl.tensor, plan: gl.constexpr) -> Any:
 def prefetch_beyond(cursor: Cursor, step: gl.tensor, plan: gl.constexpr) -> None:
     """Brings a later tile into L2. Registers have room to load only one step ahead."""
     pointers, exists = _at_step(cursor.x, cursor.prefetched, step + _PREFETCH_DISTANCE, plan)
-    gl.inline_asm_elementwise(
-        "{ .reg .pred exists; setp.ne.b32 exists, $2, 0; @exists prefetch.global.L2 [$1]; }",
-        "=r,l,r",
-        [pointers, exists.to(gl.int32)],
-        gl.int32,
-        is_pure=False,
-        pack=1,
-    )
+    prefetch(pointers, exists)
 
 
 @gluon.jit
