@@ -40,7 +40,12 @@ def simulate(kernel, buffers, shared_memory, seed=0):
         for name, workspace in kernel.workspaces.items()
     }
     order = random.Random(seed)
+    touched = set()
     for launch in kernel.launches:
+        # It need not wait if an earlier launch has, and it has no buffer in common with those.
+        named = {getattr(each, "buffer", None) for each in launch.arguments.values()}
+        must_wait = launch.options.get("launch_pdl", False) and (not touched or touched & named)
+        touched |= named
         if launch.name in ("repair", "sum_moments", "combine_moments"):
             # These are `igemm`'s, in plain Triton.
             run_programs(launch, buffers, None)
@@ -52,7 +57,7 @@ def simulate(kernel, buffers, shared_memory, seed=0):
         cluster = Cluster(order)
         for program in range(programs):
             cluster = Cluster(order) if cluster.is_complete else cluster
-            block = ThreadBlock(program, cluster, launch.options.get("launch_pdl", False))
+            block = ThreadBlock(program, cluster, must_wait)
             with mock.patch.object(triton.JITFunction, "__call__", _caller(cluster)):
                 launch.source.function(**arguments, **launch.constants)
             require(block.shared_bytes <= shared_memory, "shared memory runs out")
@@ -119,8 +124,10 @@ def _stand_ins(block):
         store=block.store,
         allocate_shared_memory=block.allocate_shared_memory,
         warp_specialize=block.warp_specialize,
-        inline_asm_elementwise=block.prefetch,
+        inline_asm_elementwise=block.inline_assembly,
         NVMMADistributedLayout=nothing,
+        NVMMASharedLayout=nothing,
+        DotOperandLayout=nothing,
         SliceLayout=nothing,
         BlockedLayout=nothing,
         SwizzledSharedLayout=nothing,

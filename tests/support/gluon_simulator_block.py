@@ -13,7 +13,14 @@ import numpy as np
 from convtune.core.dtypes import MAX_NARROW_TERMS
 from convtune.solvers.shared.arithmetic import round_up
 from tests.support.gluon_simulator_cluster import ClusterOperations
-from tests.support.gluon_simulator_memory import Block, Shared, poison, require
+from tests.support.gluon_simulator_memory import (
+    Block,
+    Shared,
+    load_matrices,
+    poison,
+    require,
+    store_vectors,
+)
 
 _WARPGROUP = 4
 
@@ -145,7 +152,7 @@ class ThreadBlock:
         allowed = self.role.may_touch_memory or not self._overlaps
         require(allowed, "memory is touched while the previous launch may still be running")
 
-    def load(self, pointers, mask, other=None):
+    def load(self, pointers, mask, other=None, cache_modifier=""):
         self._touch_memory()
         return pointers.load(mask, poison(pointers.element_ty) if other is None else other)
 
@@ -189,10 +196,31 @@ class ThreadBlock:
             for buffer, values in self.role.copy_groups.popleft():
                 buffer.store(values)
 
-    def prefetch(self, text, constraints, operands, *arguments, **named):
-        """The only inline assembly that the kernels have."""
-        assert "prefetch" in text
-        self.load(*operands, other=0)
+    def mbarrier_arrive(self, barrier):
+        """The barrier also waits for the role's copies."""
+        copies, self.role.copies = self.role.copies, []
+        barrier.array[0].signal(-1)
+
+        def land():
+            for buffer, values in copies:
+                buffer.store(values)
+            barrier.array[0].signal(1)
+
+        self.landings.append(land)
+
+    def inline_assembly(self, text, constraints, operands, *arguments, **named):
+        if "prefetch" in text:
+            return operands[0].load(operands[1], 0)
+        if text.startswith("prmt"):
+            values, selectors = operands
+            return values[np.arange(len(values)) ^ (selectors[:, 0] == 0x1032)]
+        if "global_smem" not in text:
+            assert text.startswith("mov")
+            return operands[0]
+        memory = max(self.allocations, key=lambda each: each.nbytes).reshape(-1)
+        if "ldmatrix" in text:
+            return load_matrices(memory, *operands, ".trans" in text)
+        return store_vectors(memory, *operands)
 
     def warpgroup_mma_init(self, value):
         return value if isinstance(value, Accumulator) else Accumulator(value)

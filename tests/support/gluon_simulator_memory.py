@@ -65,6 +65,9 @@ class Block(np.ndarray):
     def permute(self, *order):
         return self.transpose(order)
 
+    def broadcast_to(self, *shape):
+        return np.broadcast_to(self, shape, subok=True)
+
     def split(self):
         return self[..., 0], self[..., 1]
 
@@ -77,6 +80,9 @@ class Pointers:
 
     def __add__(self, offsets):
         return Pointers(self.memory, self.offsets + offsets)
+
+    def permute(self, *order):
+        return Pointers(self.memory, self.offsets.transpose(order))
 
     @property
     def dtype(self):
@@ -128,6 +134,29 @@ class Shared:
 
     def store(self, values):
         self.array[...] = values
+
+
+def _vectors_at(memory, addresses):
+    inside = (addresses >= 0) & (addresses < memory.nbytes)
+    require((inside & (addresses % 16 == 0)).all(), "a shared address is stray or unaligned")
+    return addresses[..., None] // 2 + np.arange(8)
+
+
+def load_matrices(memory, addresses, is_transposed):
+    """`ldmatrix.x4` for each 16 columns of a left operand, from each thread's first address."""
+    by_lane = addresses.reshape(4, 16, -1, 16)[:, :8, :, :8:2].transpose(0, 2, 1, 3)
+    # Warp, 16 columns, matrix across, matrix down, row, column.
+    matrices = memory[_vectors_at(memory, by_lane.reshape(4, -1, 2, 2, 8))]
+    matrices = matrices.swapaxes(4, 5) if is_transposed else matrices
+    return matrices.transpose(0, 3, 4, 1, 2, 5).reshape(addresses.shape).view(np.uint16).view(Block)
+
+
+def store_vectors(memory, values, addresses, is_wanted):
+    addresses, is_wanted = (
+        np.broadcast_to(a, values.shape)[:, ::8] for a in (addresses, is_wanted)
+    )
+    vectors = values.reshape(*addresses.shape, 8)
+    memory[_vectors_at(memory, addresses[is_wanted != 0])] = vectors[is_wanted != 0]
 
 
 class Descriptor:
