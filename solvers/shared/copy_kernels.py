@@ -6,6 +6,7 @@ that is the order in which Triton lays threads over it.
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from convtune.solvers.shared.epilogue_kernels import apply_steps, load_operand
 from convtune.solvers.shared.overlap import follow_previous_launch
@@ -15,12 +16,19 @@ from convtune.solvers.shared.overlap import follow_previous_launch
 def pack(stored: tl.tensor, packed: tl.tensor, copy: tl.constexpr, cut: tl.constexpr) -> None:
     """What lies outside the stored tensor becomes zero. `cut` turns a value into its pieces."""
     packed_offsets, in_packed, stored_offsets, in_both = _locate_block(copy)
-    if copy.overlaps:
+    if copy.joins:
+        # The pack before this one has waited for both. That wait cleared nothing from this L1.
+        cuda.gdc_launch_dependents()
+    elif copy.overlaps:
         follow_previous_launch()
-    values = tl.load(stored + stored_offsets, in_both, other=0.0)
+    cache: tl.constexpr = ".cg" if copy.joins else ""
+    values = tl.load(stored + stored_offsets, in_both, other=0.0, cache_modifier=cache)
     pieces = (values,) if cut is None else cut(values)
     for piece in tl.static_range(len(pieces)):
         tl.store(packed + piece * copy.packed_count + packed_offsets, pieces[piece], in_packed)
+    if copy.joins:
+        # So that whatever waits for this launch has waited for that one too.
+        cuda.gdc_wait()
 
 
 @triton.jit

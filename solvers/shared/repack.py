@@ -51,6 +51,8 @@ class _Copy(NamedTuple):
     """Whether offsets need 64 bits."""
     overlaps: bool
     """Whether it is a dependent launch."""
+    joins: bool = False
+    """Whether it runs beside the pack before it, of which it needs nothing."""
 
 
 def with_copies(
@@ -87,10 +89,11 @@ def with_copies(
         pointers[role] = Pointer(name, dtype)
         workspaces[name] = Workspace(dtype, copies * packing.count)
 
+    # The first pack lets the next start only with its last programs, so the small ones go first.
+    inputs = sorted((role for role in packed if role != result), key=lambda r: packed[r].count)
     launches = [
-        pack_launch(stored[role], pointers[role], packing, target, pieces)
-        for role, packing in packed.items()
-        if role != result
+        pack_launch(stored[role], pointers[role], packed[role], target, pieces, nth > 0)
+        for nth, role in enumerate(inputs)
     ]
     launches.append(make_main(pointers))
     if result in packed:
@@ -99,9 +102,15 @@ def with_copies(
 
 
 def pack_launch(
-    stored: Pointer, packed: Pointer, packing: Packing, target: Target, pieces: Pieces | None = None
+    stored: Pointer,
+    packed: Pointer,
+    packing: Packing,
+    target: Target,
+    pieces: Pieces | None = None,
+    follows_pack: bool = False,
 ) -> Launch:
     copy = _plan_copy(packing, 1, can_overlap_launches(target))
+    copy = copy._replace(joins=follows_pack and copy.overlaps)
     launch = _copy_launch(copy_kernels.pack, stored, packed, copy, f"pack_{stored.buffer}")
     return replace(launch, constants={"copy": copy, "cut": pieces.cut if pieces else None})
 
