@@ -9,5 +9,6 @@ BUILT_IN: tuple[str, ...] = (
     "convtune.solvers.vector.solver:VectorSolver",
     "convtune.solvers.hopper.solver:HopperSolver",
     "convtune.solvers.stem.solver:StemSolver",
+    "convtune.solvers.planar.solver:PlanarSolver",
     "convtune.solvers.linalg.solver:LinalgSolver",
 )

@@ -13,6 +13,7 @@ from tests.support.gpu_solvers import (
     HOPPER,
     IGEMM,
     PLAIN_HOPPER,
+    PLANAR,
     SMALL_GROUPS,
     STEM,
     STRIPS,
@@ -63,6 +64,12 @@ CASES = {
         PLAIN_HOPPER | {"halo": True, "slabs": 3, "splits": 2},
     ),
     "hopper, phases": (HOPPER, strided_gradient((16, 16)), PLAIN_HOPPER),
+    "planar, beside the rows' ends": (PLANAR, layer("fwd", 2, (16, 16), 6, 3, layout="NCHW"), {}),
+    "planar, past y's last pixel": (
+        PLANAR,
+        layer("wrw", 1, (16, 16), 1, 1, layout="NCHW", axes=(Axis(3, 1), Axis(7, 3))),
+        {},
+    ),
     "igemm, phases in one tile": (IGEMM, strided_gradient((3, 4)), UNPACKED),
     "igemm, phases that skip no tap": (IGEMM, strided_gradient((9, 4)), UNPACKED),
     "igemm, phases between dilated taps": (

@@ -11,6 +11,7 @@ from convtune.solvers.igemm.solver import ImplicitGemm
 from convtune.solvers.stem.solver import StemSolver
 from tests.solvers.hopper.cases import SOLVER as HOPPER
 from tests.solvers.hopper.cases import TARGET
+from tests.solvers.planar.cases import SOLVER as PLANAR
 from tests.support.interpreting import layer
 
 pytest.importorskip("triton")
@@ -38,7 +39,7 @@ def strided_gradient(channels, filter_size=3, **changes):
 def launch(solver, problem, fields, operands, in_place=False):
     """The outputs, by name. `fields` change the default config. In place, `add` is the result."""
     driver = InterpreterDriver()
-    target = TARGET if solver in (HOPPER, STEM) else driver.target
+    target = TARGET if solver in (HOPPER, STEM, PLANAR) else driver.target
     config = {**solver.default_config(problem, target), **fields}
     assert why_rejected(solver, problem, config, target) is None
     kernel = solver.kernel(problem, config, target)

@@ -1,0 +1,1 @@
+"""The solver for channels-first tensors on Hopper, which reads and writes them in place."""
