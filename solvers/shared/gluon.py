@@ -42,7 +42,7 @@ def across(count: gl.constexpr, layout: gl.constexpr) -> Any:
 
 
 @gluon.jit
-def prefetch(pointers: gl.tensor, exists: gl.tensor) -> None:
+def prefetch_lines(pointers: gl.tensor, exists: gl.tensor) -> None:
     """Brings their cache lines into L2."""
     gl.inline_asm_elementwise(
         "{ .reg .pred exists; setp.ne.b32 exists, $2, 0; @exists prefetch.global.L2 [$1]; }",

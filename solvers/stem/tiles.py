@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from convtune.solvers.shared.gluon import across, down, prefetch, unrolled
+from convtune.solvers.shared.gluon import across, down, prefetch_lines, unrolled
 from convtune.solvers.stem.layouts import (
     COLUMNS,
     PREFETCHED_COLUMNS,
@@ -97,7 +97,7 @@ def _as_bit_mask(is_kept: gl.tensor, plan: gl.constexpr) -> Any:
 def prefetch_beyond(cursor: Cursor, step: gl.tensor, plan: gl.constexpr) -> None:
     """Brings a later tile into L2. Registers have room to load only one step ahead."""
     pointers, exists = _at_step(cursor.x, cursor.prefetched, step + _PREFETCH_DISTANCE, plan)
-    prefetch(pointers, exists)
+    prefetch_lines(pointers, exists)
 
 
 @gluon.jit

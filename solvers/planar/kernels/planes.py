@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from convtune.solvers.planar.plan import SLAB_ROWS
-from convtune.solvers.shared.gluon import across, async_load, down, prefetch
+from convtune.solvers.shared.gluon import across, async_load, down, prefetch_lines
 
 ROWS = gl.constexpr(SLAB_ROWS)
 _LINE_PIXELS = gl.constexpr(64)
@@ -94,7 +94,7 @@ def prefetch_tile(
     pointers, exists = locate_tile(
         tensor, planes, group, places, first_channel, channels, channels, layout
     )
-    prefetch(pointers, exists & is_wanted & (starts < pixels + _LINE_PIXELS - 1))
+    prefetch_lines(pointers, exists & is_wanted & (starts < pixels + _LINE_PIXELS - 1))
 
 
 @gluon.constexpr_function
