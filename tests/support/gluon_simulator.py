@@ -84,6 +84,16 @@ def _caller(cluster):
     return call
 
 
+def _gather(values, indices, axis):
+    require(0 <= indices.min() <= indices.max() < values.shape[axis], "a gather is out of range")
+    return np.take_along_axis(values, indices, axis)
+
+
+@np.errstate(invalid="ignore")
+def _mma(left, right, total):
+    return total + left.astype(total.dtype) @ right.astype(total.dtype)
+
+
 def _as_value(result):
     is_index = result.ndim == 0 and result.dtype.kind in "ib"
     return Scalar(result) if is_index else np.atleast_1d(result).view(Block)
@@ -118,6 +128,7 @@ def _stand_ins(block):
         convert_layout=lambda values, layout, assert_trivial=False: values,
         cast=lambda value, dtype: value if dtype is np.int64 else np.float32(value),
         expand_dims=np.expand_dims,
+        gather=_gather,
         join=lambda *halves: np.stack(halves, axis=-1).view(Block),
         sum=lambda values, axis: _as_value(np.sum(values, axis)),
         load=block.load,
@@ -149,6 +160,7 @@ def _stand_ins(block):
             warpgroup_mma_wait=block.warpgroup_mma_wait,
             fence_async_shared=nothing,
         ),
+        "mma_v2": _mma,
         "async_copy": block,
         "async_load": block.async_load,
         "range": lambda *bounds: map(Scalar, range(*bounds)),

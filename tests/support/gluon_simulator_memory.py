@@ -1,6 +1,7 @@
 """NumPy stand-ins for a kernel's values, pointers, shared memory and tensor maps."""
 
 import operator
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -56,6 +57,7 @@ class Block(np.ndarray):
 
     __iadd__ = np.ndarray.__add__
     __iand__ = np.ndarray.__and__
+    type = SimpleNamespace(layout=None)
 
     def to(self, dtype, bitcast=False):
         if bitcast:
