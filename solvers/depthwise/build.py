@@ -1,7 +1,8 @@
 """The launches of one plan."""
 
-from functools import partial
+from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from convtune.core.launches import Kernel, Launch
 from convtune.core.problem import Role, Tensor
@@ -11,6 +12,7 @@ from convtune.solvers.depthwise.constants import (
     Channels,
     Filter,
     Image,
+    Pairs,
     PassAxis,
     Products,
     Run,
@@ -32,18 +34,29 @@ _FEWEST_CHANNELS, _FEWEST_TAPS = 16, 4
 
 
 def build_kernel(plan: Plan, target: Target) -> Kernel:
-    kernel = with_copies(plan.problem, target, partial(_launch, plan, target), {}, plan.splits)
+    if plan.is_weights:
+        source = kernels.filter_gradient
+    else:
+        source = kernels.rolling_rows if plan.rolling else kernels.row_by_row
+    return launches_of(plan, target, source, _products(plan, target))
+
+
+def launches_of(
+    plan: Plan, target: Target, source: Any, products: tuple[Any, ...], **options: int
+) -> Kernel:
+    def main(pointers: Pointers) -> Launch:
+        launch = _launch(plan, target, source, products, pointers)
+        return replace(launch, options={**launch.options, **options})
+
+    kernel = with_copies(plan.problem, target, main, {}, plan.splits)
     if plan.makes_false_nans:
         kernel = with_repair(kernel, plan.problem, target)
     return with_statistics(kernel, plan.problem, target)
 
 
-def _launch(plan: Plan, target: Target, pointers: Pointers) -> Launch:
-    problem = plan.problem
-    if plan.is_weights:
-        source = kernels.filter_gradient
-    else:
-        source = kernels.rolling_rows if plan.rolling else kernels.row_by_row
+def _launch(
+    plan: Plan, target: Target, source: Any, products: tuple[Any, ...], pointers: Pointers
+) -> Launch:
     walk = _walk(plan, target)
     launch = Launch(
         source,
@@ -58,13 +71,13 @@ def _launch(plan: Plan, target: Target, pointers: Pointers) -> Launch:
             "target": _image(plan, plan.target),
             "filter": _filter(plan, target),
             "walk": walk,
-            "products": _products(plan, target),
+            "products": products,
         },
         options={"num_warps": plan.warps, "num_stages": 1, "launch_pdl": walk.overlaps},
     )
     if not plan.is_weights:
-        launch = with_epilogue(launch, Epilogue.of(problem), pointers)
-    if source is kernels.rolling_rows:
+        launch = with_epilogue(launch, Epilogue.of(plan.problem), pointers)
+    if plan.rolling and not plan.is_weights:
         launch = with_optional(launch, ALARMS, plan.makes_false_nans)
     return launch
 
@@ -88,7 +101,7 @@ def _channels(plan: Plan, role: Role) -> Channels:
 
 
 def _image(plan: Plan, role: Role) -> Image:
-    tensor, step, columns = plan.problem.tensor(role), plan.step, plan.columns
+    tensor, step, columns = plan.problem.tensor(role), plan.step, plan.tile_columns
     is_source = role == plan.source
     row_advance = step.advance if is_source else step.targets
     return Image(
@@ -105,21 +118,21 @@ def _image(plan: Plan, role: Role) -> Image:
         first_row=step.sources[0] if is_source else 0,
         band_height=(plan.band_steps - 1) * row_advance + (step.span if is_source else row_advance),
         row_advance=row_advance,
-        column_advance=columns.advance if is_source else columns.targets,
+        column_advance=plan.columns.advance if is_source else plan.columns.targets,
     )
 
 
 def _filter(plan: Plan, target: Target) -> Filter:
     w = plan.problem.w
     depth, height = (
-        PassAxis(axis.filter, axis.stride, axis.dilation, axis.pad_before, w.stride(letter))
+        PassAxis.of(axis, w.stride(letter))
         for letter, axis in zip("DH", plan.problem.axes_3d, strict=False)
     )
     held_rows = height.taps if plan.rolling else 1
     held_offsets = tuple(
         row * w.stride("H") + column * w.stride("W")
         for row in range(held_rows)
-        for column in range(w.size("W"))
+        for column in range(plan.held_columns)
     )
     in_a_row = held_offsets == tuple(range(plan.held_taps))
     vector, tap_block = _tap_access(plan, ranked_as(target)) if in_a_row else (1, 1)
@@ -191,7 +204,7 @@ def _products(plan: Plan, target: Target) -> Products:
         rows = plan.problem.tensor(plan.source).size("H")
         end_step = ceil_div(rows - step.sources[0], step.advance)
     return Products(
-        pairs=_pairs(plan),
+        pairs=pairs_of(plan),
         runs=_runs(plan) if plan.skips else (),
         unskipped=0 if plan.is_weights else 1,
         first_step=first_step,
@@ -216,8 +229,8 @@ def _runs(plan: Plan) -> tuple[Run, ...]:
     return tuple(runs)
 
 
-def _pairs(plan: Plan) -> tuple[tuple[tuple[int, int], ...], ...]:
-    links = step_links(plan.step, plan.columns, plan.problem.axes[-1].filter)
+def pairs_of(plan: Plan) -> Pairs:
+    links = step_links(plan.step, plan.tile_columns, plan.held_columns)
     if plan.is_weights:
         return tuple(
             tuple((link.source, link.target) for link in links if link.tap == tap)

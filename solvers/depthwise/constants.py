@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+from convtune.core.problem import Axis
+
+Pairs = tuple[tuple[tuple[int, int], ...], ...]
+"""For each running total, the pairs of operands that one step adds to it."""
+
 
 class Channels(NamedTuple):
     """Which channels of an image the lanes of a block hold."""
@@ -73,6 +78,10 @@ class PassAxis(NamedTuple):
     pad: int
     tap_stride: int
 
+    @classmethod
+    def of(cls, axis: Axis, tap_stride: int) -> "PassAxis":
+        return cls(axis.filter, axis.stride, axis.dilation, axis.pad_before, tap_stride)
+
 
 class Filter(NamedTuple):
     held_offsets: tuple[int, ...]
@@ -103,8 +112,7 @@ class Run(NamedTuple):
 
 
 class Products(NamedTuple):
-    pairs: tuple[tuple[tuple[int, int], ...], ...]
-    """For each running total, the pairs of operands that one step adds to it."""
+    pairs: Pairs
     runs: tuple[Run, ...]
     """If there are any, a step skips those whose row lies outside the band."""
     unskipped: int

@@ -59,7 +59,7 @@ def rolling_rows(
     _await_previous_launch(walk)
     if walk.prefetch:
         upcoming = load_patch(reader, source, walk.first_step)
-    scales, biases = _load_per_channel(scale, bias, target_lanes, epilogue)
+    scales, biases = load_per_channel(scale, bias, target_lanes, epilogue)
     if products.uses_dot:
         source_lanes, target_lanes = filter_lanes(source, target, channel_block, filter.dot_axis)
     taps = load_taps(weights, filter, source_lanes, target_lanes, walk, products)
@@ -134,7 +134,7 @@ def row_by_row(
         totals = add_products(totals, pixels, taps, products)
     _release_next_launch(walk)
     writer = open_cursor(targets, target, position, target_lanes, position.depth, position.band)
-    scales, biases = _load_per_channel(scale, bias, target_lanes, epilogue)
+    scales, biases = load_per_channel(scale, bias, target_lanes, epilogue)
     added = totals
     if add is not None:
         adder = open_cursor(add, target, position, target_lanes, position.depth, position.band)
@@ -225,7 +225,7 @@ def _release_next_launch(walk: tl.constexpr) -> None:
 
 
 @triton.jit
-def _load_per_channel(
+def load_per_channel(
     scale: tl.tensor, bias: tl.tensor, lanes: Lanes, epilogue: tl.constexpr
 ) -> tl.tuple:
     channels = lanes.group * epilogue.group_channels + lanes.within_group

@@ -59,6 +59,11 @@ class Plan:
     def columns(self) -> Strip:
         return lone_strip_of(self.problem.axes[-1], self.strip, self.is_backward)
 
+    @property
+    def tile_columns(self) -> Strip:
+        """The strip, counted in tiles. Here each of its pixels is one."""
+        return self.columns
+
     @cached_property
     def step(self) -> Strip:
         """What one step down a band does on the height axis."""
@@ -81,8 +86,13 @@ class Plan:
         return 1 if self.rolling else depth.filter * height.filter * self.fan_in
 
     @property
+    def held_columns(self) -> int:
+        """The tiles that hold a row of the filter."""
+        return self.problem.axes[-1].filter
+
+    @property
     def held_taps(self) -> int:
-        return self.problem.taps if self.rolling else self.problem.axes[-1].filter
+        return self.held_columns * (self.problem.axes[-2].filter if self.rolling else 1)
 
     @property
     def live_targets(self) -> int:
@@ -90,15 +100,15 @@ class Plan:
 
     @property
     def finished_per_step(self) -> int:
-        return self.step.targets * self.columns.targets
+        return self.step.targets * self.tile_columns.targets
 
     @property
     def loads_per_step(self) -> int:
-        return len(self.step.step_sources) * len(self.columns.sources)
+        return len(self.step.step_sources) * len(self.tile_columns.sources)
 
     @property
     def products_per_step(self) -> int:
-        return len(self.step.links) * len(self.columns.links)
+        return len(self.step.links) * len(self.tile_columns.links)
 
     @cached_property
     def full_steps(self) -> int:

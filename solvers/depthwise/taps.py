@@ -39,7 +39,7 @@ def load_taps(
 ) -> tl.tuple:
     """As operands."""
     count: tl.constexpr = len(filter.held_offsets)
-    offsets, exists = _locate(filter, source, target)
+    offsets, exists = locate_first_tap(filter, source, target)
     taps: tl.tuple = ()
     if filter.vector > 1:
         taps = _load_as_vectors(weights, target, count, filter.vector, walk.block)
@@ -65,7 +65,7 @@ def store_taps(
     """Where no dot has summed over the strips, this does."""
     count: tl.constexpr = len(filter.held_offsets)
     dtype: tl.constexpr = weights.dtype.element_ty
-    offsets, exists = _locate(filter, source, target)
+    offsets, exists = locate_first_tap(filter, source, target)
     if filter.tap_block > 1:
         totals += zero_patch(filter.tap_block, totals[0].shape[0], totals[0].shape[1], tl.float32)
         for first in tl.static_range(0, count, tl.constexpr(filter.tap_block)):
@@ -82,7 +82,7 @@ def store_taps(
 
 
 @triton.jit
-def _locate(filter: tl.constexpr, source: Lanes, target: Lanes) -> tl.tuple:
+def locate_first_tap(filter: tl.constexpr, source: Lanes, target: Lanes) -> tl.tuple:
     """The first tap's offset for each pair of lanes, and whether the two share a group."""
     offsets = (
         target.group * filter.group_stride
