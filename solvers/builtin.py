@@ -10,5 +10,6 @@ BUILT_IN: tuple[str, ...] = (
     "convtune.solvers.hopper.solver:HopperSolver",
     "convtune.solvers.stem.solver:StemSolver",
     "convtune.solvers.planar.solver:PlanarSolver",
+    "convtune.solvers.depthwise.banded.solver:BandedSolver",
     "convtune.solvers.linalg.solver:LinalgSolver",
 )

@@ -9,10 +9,12 @@ from convtune.core.dtypes import DType
 from convtune.core.epilogue import ACTIVATIONS
 from convtune.core.problem import Direction
 from convtune.solvers.base import why_declined, why_rejected
+from tests.solvers.banded import cases as banded_cases
 from tests.solvers.hopper import cases as hopper_cases
 from tests.solvers.stem import cases as stem_cases
 from tests.support.fused_results import check, drawn
 from tests.support.gpu_solvers import (
+    BANDED,
     BF16X6,
     DEPTHWISE,
     HOPPER,
@@ -60,6 +62,11 @@ PORTABLE = {
 def test_the_portable_solvers_apply_every_operand(name):
     solver, problem, fields = PORTABLE[name]
     check(solver, replace(problem, epilogue=EVERY_OPERAND, bias_type=DType.FP32), fields)
+
+
+@pytest.mark.parametrize("kind", banded_cases.CHANNELS)
+def test_banded_applies_every_operand(kind):
+    check(BANDED, *banded_cases.random_case(0, kind, Direction.FWD, EVERY_OPERAND))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from convtune.core.problem import Axis
 from convtune.validation.reference import convolve
 from tests.solvers.hopper.cases import TARGET
 from tests.support.gpu_solvers import (
+    BANDED,
     BF16X6,
     DEPTHWISE,
     HOPPER,
@@ -98,6 +99,10 @@ CASES = {
         layer("wrw", 1, (4, 4), 5, 3, groups=4),
         STRIPS | {"rolling": 0},
     ),
+    "banded, toeplitz": (BANDED, layer("fwd", 2, (8, 8), 7, 5, groups=8), {}),
+    "banded, toeplitz weights": (BANDED, layer("wrw", 2, (8, 8), 4, 5, groups=8), {"rows": 4}),
+    "banded, block-diagonal": (BANDED, strided_gradient((16, 16), groups=4), {}),
+    "banded, few targets": (BANDED, layer("fwd", 2, (24, 3), 5, 3), {}),
     "small_groups": (SMALL_GROUPS, layer("fwd", 1, (8, 8), 4, 3, groups=4), STRIPS),
     "small_groups, data": (SMALL_GROUPS, strided_gradient((8, 8), groups=4), STRIPS),
     "small_groups, weights": (

@@ -9,6 +9,7 @@ from convtune.solvers.depthwise.solver import Depthwise, SmallGroups
 from convtune.solvers.igemm.emulated import EmulatedFp32
 from convtune.solvers.igemm.solver import ImplicitGemm
 from convtune.solvers.stem.solver import StemSolver
+from tests.solvers.banded.cases import SOLVER as BANDED
 from tests.solvers.hopper.cases import SOLVER as HOPPER
 from tests.solvers.hopper.cases import TARGET
 from tests.solvers.planar.cases import SOLVER as PLANAR
@@ -39,7 +40,7 @@ def strided_gradient(channels, filter_size=3, **changes):
 def launch(solver, problem, fields, operands, in_place=False):
     """The outputs, by name. `fields` change the default config. In place, `add` is the result."""
     driver = InterpreterDriver()
-    target = TARGET if solver in (HOPPER, STEM, PLANAR) else driver.target
+    target = TARGET if solver in (HOPPER, STEM, PLANAR, BANDED) else driver.target
     config = {**solver.default_config(problem, target), **fields}
     assert why_rejected(solver, problem, config, target) is None
     kernel = solver.kernel(problem, config, target)
