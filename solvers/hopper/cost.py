@@ -16,19 +16,21 @@ _EXPONENTIAL_STEPS = frozenset(("sigmoid", "silu", "gelu", "gelu_tanh"))
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted to timings on an H200, with a cycle counted as 1/1700 of a microsecond.
+    """Fitted to timings on an H200 and an H100, with a cycle counted as 1/1700 of a microsecond.
 
     The soft maximum adds to each limit, so these are above the card's true rates.
     """
 
     # Each cycle: 16-bit products and bytes for one multiprocessor, then bytes for the whole card.
-    products: float = 2500
+    products: float = 3200
     shared_bytes: float = 220
     load_bytes: float = 120
+    first_bytes: float = 35
     store_bytes: float = 20
-    cache_bytes: float = 8700
+    exchanged_bytes: float = 10
+    cache_bytes: float = 13000
     memory_bytes: float = 2200
-    partial_bytes: float = 1600
+    partial_bytes: float = 1800
     # Cycles.
     load_latency: float = 1500
     stage: float = 10
@@ -39,9 +41,9 @@ class Rates:
     chunk_exponentials: float = 650
     job: float = 100
     launch: float = 3000
-    crowded_launch: float = 1400
+    crowded_launch: float = 3000
     """More for the launch that sums partials, if the main one leaves it no registers to wait in."""
-    exchange: float = 1000
+    exchange: float = 250
     """For the partial sums of a cluster to meet, beside their bytes' time."""
     # Factors.
     narrow_rows: float = 1.1
@@ -94,12 +96,16 @@ def estimate_cycles(
         _needed_bytes(problem, operands) / rates.memory_bytes,
     )
     steady = sum(limit**rates.sharpness for limit in limits) ** (1 / rates.sharpness)
+    first_load = (pipeline.a_stage_bytes + pipeline.b_tile_bytes) / rates.first_bytes
     last_store = job_bytes / pipeline.owners / rates.store_bytes
-    if pipeline.reduced_splits > 1:
-        last_store += (
-            rates.exchange + pipeline.warpgroups * pipeline.inbox_bytes / rates.store_bytes
-        )
-    return float(rates.launch + steady + last_store + _repacking(problem, operands, plan, rates))
+    further = _exchanging(pipeline, rates) + _repacking(problem, operands, plan, rates)
+    return float(rates.launch + first_load + steady + last_store + further)
+
+
+def _exchanging(pipeline: Pipeline, rates: Rates) -> float:
+    if pipeline.reduced_splits == 1:
+        return 0
+    return rates.exchange + pipeline.warpgroups * pipeline.inbox_bytes / rates.exchanged_bytes
 
 
 def _narrowness(pipeline: Pipeline) -> float:

@@ -20,7 +20,6 @@ MIN_ROW_BYTES = 32
 _MIN_OWNED_COLUMNS = 16
 _PRODUCT_BYTES_PER_CYCLE = 4096
 _FIRST_LAP_PACE = 0.45
-_SHORTEST_PAUSE = 100
 _MAX_STAGGERED_STAGES = 3
 _SATURATING_COLUMNS = 128
 """The sums with which one warpgroup keeps the tensor cores busy."""
@@ -321,7 +320,7 @@ class Plan:
         pipeline = self.pipeline
         product_bytes = pipeline.stage_products // pipeline.halo.b_tiles * pipeline.operand_bytes
         cycles = int(_FIRST_LAP_PACE * product_bytes / _PRODUCT_BYTES_PER_CYCLE)
-        return 0 if self.prefetched_bytes or cycles < _SHORTEST_PAUSE else cycles
+        return 0 if self.prefetched_bytes else cycles
 
     @property
     def box_strides(self) -> tuple[int, ...]:

@@ -40,6 +40,7 @@ _MAX_PHASES = 32
 MAX_CLUSTER_SIZE = 8
 _MAX_PREFETCHED_BYTES = 4 << 20
 """More would hold up the first loads."""
+_MAX_PREFETCHED_ROWS = 4
 
 
 class Registers(NamedTuple):
@@ -143,7 +144,7 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
         summed_parts,
         makes_false_nans,
         _cluster_size(config, schedule, target),
-        _prefetched_bytes(problem, operands),
+        _prefetched_bytes(problem, operands, schedule),
     )
 
 
@@ -302,7 +303,9 @@ def _cluster_size(config: HopperConfig, schedule: Schedule, target: Target) -> i
     return 2 if fills_card and schedule.column_blocks > 1 and schedule.programs % 2 == 0 else 1
 
 
-def _prefetched_bytes(problem: Problem, operands: Operands) -> tuple[int, ...]:
+def _prefetched_bytes(problem: Problem, operands: Operands, schedule: Schedule) -> tuple[int, ...]:
+    """Where many programs read the same B tiles, it is their misses that keep them in step."""
     roles: tuple[Role, ...] = a_role(problem), b_role(problem)
     sizes = [operands.packings[role].count * multiplied_type(problem).itemsize for role in roles]
-    return tuple(sizes) if sum(sizes) <= _MAX_PREFETCHED_BYTES else ()
+    is_small = sum(sizes) <= _MAX_PREFETCHED_BYTES and schedule.row_tiles <= _MAX_PREFETCHED_ROWS
+    return tuple(sizes) if is_small else ()

@@ -42,8 +42,9 @@ _MAX_ROUNDS = 3
 _GPC_UNITS = 16
 _RESERVED_BYTES = 1024
 """Of shared memory, for each block."""
-_MIN_TILES_IN_A_WAVE = 1.4
-"""For each program."""
+_MIN_TILES_IN_WAVES = 2.5
+"""For each program, to repay its load of the filter."""
+_PLACE_OF_WAVES = 4
 # Warpgroups, whether they take turns, and the A tiles of each.
 WARPGROUP_LAYOUTS = (
     *((1, False, a_tiles) for a_tiles in (1, 2, 3, 4)),
@@ -68,7 +69,7 @@ def short_list(problem: Problem, target: Target) -> tuple[HopperConfig, ...]:
         del prices[best]
         likenesses[_shape(best)] += 1
         chosen.append(best)
-    chosen[2:2] = itertools.islice(_in_waves(problem, target), 1)
+    chosen[_PLACE_OF_WAVES:_PLACE_OF_WAVES] = itertools.islice(_in_waves(problem, target), 1)
     return tuple(chosen[:_LIST_LENGTH])
 
 
@@ -81,15 +82,31 @@ def _in_waves(problem: Problem, target: Target) -> Iterator[HopperConfig]:
         return
     block_n = 128 if problem.result.size("C") > 64 else 64
     for slabs in (2, 1):
-        config = HopperConfig(1, False, slabs, block_n, 64, 5, 2, 1, True, False, "none")
+        config = HopperConfig(
+            warpgroups=1,
+            ping_pong=False,
+            slabs=slabs,
+            block_n=block_n,
+            block_k=64,
+            stages=5,
+            store_buffers=2,
+            splits=1,
+            resident=True,
+            halo=False,
+            fold="none",
+            waves=max(WAVES),
+        )
         with contextlib.suppress(InvalidConfigError):
-            plan = make_plan(problem, replace(config, waves=max(WAVES)), target)
-            is_large = plan.schedule.tiles >= _MIN_TILES_IN_A_WAVE * plan.schedule.programs
+            plan = make_plan(problem, config, target)
+            is_large = plan.schedule.tiles >= _MIN_TILES_IN_WAVES * plan.schedule.programs
             if is_large and (half := _in_half_the_memory(plan.pipeline, 3, target)):
-                yield replace(config, stages=half.a_stages, waves=max(WAVES))
+                yield replace(config, stages=half.a_stages)
 
 
 def _shape(config: HopperConfig) -> tuple[int, ...]:
+    """All clusters count as one, since the price of their launch is uncertain."""
+    if config.cluster:
+        return ()
     return config.warpgroups, config.ping_pong, config.slabs, config.block_n
 
 

@@ -42,6 +42,18 @@ def across(count: gl.constexpr, layout: gl.constexpr) -> Any:
 
 
 @gluon.jit
+def split_columns(block: gl.tensor, width: gl.constexpr) -> Any:
+    """Of wgmma's sums. Each thread keeps the values that it has, so this moves no data."""
+    if block.shape[1] == width:
+        chunks = (block,)
+    else:
+        halves = block.reshape(block.shape[0], 2, block.shape[1] // 2)
+        left, right = halves.permute(0, 2, 1).split()
+        chunks = split_columns(left, width) + split_columns(right, width)
+    return chunks
+
+
+@gluon.jit
 def prefetch_lines(pointers: gl.tensor, exists: gl.tensor) -> None:
     """Brings their cache lines into L2."""
     gl.inline_asm_elementwise(

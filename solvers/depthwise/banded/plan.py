@@ -16,7 +16,7 @@ MMA_ROWS, MMA_COLUMNS = 16, 8
 VECTOR = 8
 """The elements in 16 bytes."""
 WIDEST_GROUP = 32
-MOST_FEW_TARGETS = 16
+MAX_FEW_TARGETS = 16
 
 
 @dataclass(frozen=True)
@@ -213,4 +213,4 @@ def _kind(problem: Problem) -> type[BandedPlan]:
         return BandedPlan
     targets = problem.result.size("C")
     fills_no_dot = max(widths) > WIDEST_GROUP or targets % VECTOR > 0
-    return FewTargetsPlan if targets <= MOST_FEW_TARGETS and fills_no_dot else BandedPlan
+    return FewTargetsPlan if targets <= MAX_FEW_TARGETS and fills_no_dot else BandedPlan

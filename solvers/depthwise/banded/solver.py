@@ -11,7 +11,7 @@ from convtune.core.target import Target
 from convtune.solvers.depthwise.banded import ranking, resources
 from convtune.solvers.depthwise.banded.plan import (
     MMA_COLUMNS,
-    MOST_FEW_TARGETS,
+    MAX_FEW_TARGETS,
     VECTOR,
     WIDEST_GROUP,
     BandedPlan,
@@ -95,7 +95,7 @@ def _why_not_these_channels(problem: Problem) -> str | None:
     if plan.widest_group > WIDEST_GROUP and not has_few_targets:
         return (
             f"it needs at most {WIDEST_GROUP} channels in each group,"
-            f" or one group whose result has at most {MOST_FEW_TARGETS}"
+            f" or one group whose result has at most {MAX_FEW_TARGETS}"
         )
     for role in (plan.source,) if has_few_targets else (plan.source, plan.target):
         if not problem.tensor(role).layout.endswith("GC"):

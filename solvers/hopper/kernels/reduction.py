@@ -13,8 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from convtune.solvers.hopper.kernels.jobs import Job
 from convtune.solvers.hopper.kernels.ptx import address_of, load_fragments, send_fragments
 from convtune.solvers.hopper.kernels.ring import allocate_barriers, init_barrier
-from convtune.solvers.hopper.kernels.storing import split_columns, sums_layout
+from convtune.solvers.hopper.kernels.storing import sums_layout
 from convtune.solvers.hopper.plan import A_TILE_ROWS, PARTIAL_BYTES
+from convtune.solvers.shared.gluon import across, down, split_columns
 
 _ROWS = gl.constexpr(A_TILE_ROWS)
 _VALUE_BYTES = gl.constexpr(PARTIAL_BYTES)
@@ -85,7 +86,6 @@ def reduce_splits(
 @gluon.jit
 def _fragment_offsets(width: gl.constexpr, layout: gl.constexpr) -> Any:
     """A thread holds four of each eight columns' sums. These lie together, thread by thread."""
-    rows = gl.expand_dims(gl.arange(0, _ROWS, gl.SliceLayout(1, layout)), 1)
-    columns = gl.expand_dims(gl.arange(0, width, gl.SliceLayout(0, layout)), 0)
+    rows, columns = down(_ROWS, layout), across(width, layout)
     thread = rows // 16 * 32 + rows % 8 * 4 + columns % 8 // 2
     return ((columns // 8 * 128 + thread) * 4 + rows // 8 % 2 * 2 + columns % 2) * _VALUE_BYTES

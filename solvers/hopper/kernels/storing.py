@@ -14,16 +14,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from convtune.solvers.hopper.kernels.jobs import Job, in_result
 from convtune.solvers.hopper.kernels.ring import allocate_barriers, allocate_boxes, init_barrier
 from convtune.solvers.hopper.kernels.statistics import merge_box
-from convtune.solvers.hopper.plan import A_TILE_ROWS
 from convtune.solvers.shared.epilogue_kernels import apply_steps
 from convtune.solvers.shared.epilogue_staging import (
     allocate_per_channel,
     fetch_per_channel,
     read_per_channel,
 )
-from convtune.solvers.shared.gluon import sync_threads, tma_load, tma_store
-
-_ROWS = gl.constexpr(A_TILE_ROWS)
+from convtune.solvers.shared.gluon import split_columns, sync_threads, tma_load, tma_store
 
 
 class Staging(NamedTuple):
@@ -167,14 +164,3 @@ def _locate_chunk(
     slot = (own_turn * pipeline.job_chunks + chunk) % pipeline.staged_chunks
     buffer = staging.buffers.index(warpgroup * pipeline.staged_chunks + slot)
     return in_result(place, job, plan), buffer
-
-
-@gluon.jit
-def split_columns(block: gl.tensor, width: gl.constexpr) -> Any:
-    """Each thread keeps the values that it has, so this moves no data."""
-    if block.shape[1] == width:
-        chunks = (block,)
-    else:
-        left, right = block.reshape(_ROWS, 2, block.shape[1] // 2).permute(0, 2, 1).split()
-        chunks = split_columns(left, width) + split_columns(right, width)
-    return chunks

@@ -21,7 +21,7 @@ from convtune.solvers.shared.epilogue_moments import (
     store_moments,
 )
 from convtune.solvers.shared.epilogue_staging import fetch_per_channel, read_per_channel
-from convtune.solvers.shared.gluon import unrolled
+from convtune.solvers.shared.gluon import split_columns, unrolled
 
 
 @gluon.constexpr_function
@@ -73,7 +73,7 @@ def store_sums(
     if add is not None:
         upcoming = _load_add(add, job, first_slab, 0, plan)
     for slab in gl.static_range(len(sums)):
-        chunks = _split_columns(sums[slab], width)
+        chunks = split_columns(sums[slab], width)
         for nth in gl.static_range(len(chunks)):
             added = 0
             if add is not None:
@@ -173,14 +173,3 @@ def _locate_chunk(
         plan.block_n,
         layout,
     )
-
-
-@gluon.jit
-def _split_columns(block: gl.tensor, width: gl.constexpr) -> Any:
-    """Each thread keeps the values that it has, so this moves no data."""
-    if block.shape[1] == width:
-        chunks = (block,)
-    else:
-        left, right = block.reshape(ROWS, 2, block.shape[1] // 2).permute(0, 2, 1).split()
-        chunks = _split_columns(left, width) + _split_columns(right, width)
-    return chunks

@@ -1,5 +1,6 @@
 """The kernels compile for sm_90 with no card, and the compiler finds nothing to slow them."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from tests.solvers.hopper.cases import H200, SOLVER
 pytest.importorskip("triton")
 
 from convtune.drivers.compilers.triton_compiler import compile_launch, identity
+from convtune.solvers.hopper.kernels.ptx import rewrite
 
 NHWC = "-I NHWC -f NHWC -O NHWC"
 PLAIN = {
@@ -27,6 +29,8 @@ PLAIN = {
     "resident": False,
     "halo": False,
     "fold": "none",
+    "cluster": False,
+    "waves": 1,
 }
 CASES = {
     "widest tile": (
@@ -58,6 +62,19 @@ CASES = {
         " --epilogue scale,bias,add,silu,stats",
         {"ping_pong": True, "slabs": 3, "block_n": 128, "store_buffers": 1},
     ),
+    "a cluster, with every operand of an epilogue": (
+        f"convfp16 -n 1 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1 -F 1 {NHWC}"
+        " --epilogue scale,bias,add,relu,stats",
+        {"block_n": 128, "stages": 3, "splits": 7, "cluster": True},
+    ),
+    "a cluster, in all the shared memory": (
+        f"convbfp16 -n 128 -c 112 -H 14 -W 14 -k 672 -y 1 -x 1 -F 4 {NHWC}",
+        {"warpgroups": 1, "slabs": 2, "stages": 6, "splits": 8, "cluster": True},
+    ),
+    "B tiles in two parts, in pairs": (
+        f"convfp16 -n 2 -c 320 -H 64 -W 64 -k 320 -y 3 -x 3 -p 1 -q 1 -F 2 {NHWC}",
+        {"block_n": 160, "stages": 4},
+    ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }
 
@@ -66,7 +83,7 @@ CASES = {
 def test_compiles_without_spills_within_the_planned_shared_memory(name):
     line, changes = CASES[name]
     problem, config = read_case(line).problem, PLAIN | changes
-    planned = make_plan(problem, HopperConfig(**config), H200).pipeline.shared_bytes
+    plan = make_plan(problem, HopperConfig(**config), H200)
     for launch in SOLVER.kernel(problem, config, H200).launches:
         stages = []
         metadata = compile_launch(launch, H200, keep=stages.append).metadata
@@ -75,8 +92,19 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
         assert metadata["dependent_launch"]
         assert b"griddepcontrol.wait" in ptx
         if launch.name == MAIN_LAUNCH:
-            assert metadata["shared"] <= planned
+            assert metadata["shared"] <= plan.pipeline.shared_bytes
+            declared = re.findall(rb"\.reqnctapercluster (\d+)", ptx)
+            assert list(map(int, declared or [1])) == [plan.cluster_size]
             assert b"wgmma.mma_async" in ptx
+
+
+def test_an_address_that_cannot_be_found_in_the_ptx_is_an_error():
+    wanted = "{ .reg .b32 address; // address wanted\n"
+    found = rewrite(f"{wanted} @%p1 mbarrier.arrive.shared::cta.b64 _, [%r7];")
+    assert found.split()[-3:] == ["mov.u32", "address,", "%r7;"]
+    assert "mbarrier" not in found
+    with pytest.raises(ValueError, match="unknown"):
+        rewrite(f"{wanted} bra $L1; @%p1 mbarrier.arrive.shared::cta.b64 _, [%r7];")
 
 
 def test_the_cache_key_covers_code_that_arrives_as_constants(monkeypatch):

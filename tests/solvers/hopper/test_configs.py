@@ -11,6 +11,7 @@ from convtune.core.target import OFFLINE_TARGETS
 from convtune.formats import read_case, read_cases
 from convtune.solvers.base import why_declined, why_rejected
 from convtune.solvers.hopper.operands import lay_out
+from convtune.solvers.hopper.planning import HopperConfig, make_plan
 from tests.solvers.hopper.cases import H200, SOLVER
 
 WORKLOADS = Path(__file__).parents[3] / "workloads"
@@ -60,6 +61,9 @@ def test_declines_with_a_reason(line, arch, reason):
         ("-F 1", {"block_n": 256, "slabs": 2}, "registers"),
         ("-F 1", {"splits": 3}, "only 2 parts"),
         ("-F 1", {"splits": 2, "resident": True}, "one split"),
+        ("-F 4", {"splits": 9, "cluster": True}, "at most 8 splits"),
+        ("-F 1", {"splits": 2, "cluster": True, "block_n": 96}, "power of two"),
+        ("-F 2 -u 2 -v 2", {"splits": 2, "cluster": True}, "one job each"),
         ("-F 1", {"fold": "rows"}, "needs a stride"),
         ("-F 1 -u 3 -v 3", {"halo": True}, "no windows overlap"),
         ("-F 2 -u 2 -v 2", {"resident": True}, "same taps"),
@@ -121,5 +125,41 @@ def test_its_source_covers_the_kernels_and_the_shared_code():
 
 def test_one_long_sum_of_short_steps_trades_a_store_buffer_for_stages():
     line = f"convfp16 -n 128 -c 512 -H 7 -W 7 -k 2048 -y 1 -x 1 -F 4 {NHWC}"
-    config = SOLVER.default_config(problem_of(line), H200)
-    assert (config["splits"], config["stages"], config["store_buffers"]) == (1, 9, 1)
+    config = next(each for each in SOLVER.configs(problem_of(line), H200) if each["splits"] == 1)
+    assert (config["stages"], config["store_buffers"]) == (9, 1)
+
+
+def test_a_small_layer_adds_its_splits_in_its_one_launch():
+    problem = problem_of(f"convfp16 -n 1 -c 1024 -H 14 -W 14 -k 256 -y 1 -x 1 -F 1 {NHWC}")
+    config = SOLVER.default_config(problem, H200)
+    plan = make_plan(problem, HopperConfig(**config), H200)
+    assert plan.cluster_size == config["splits"] > plan.partials == 1
+
+
+def test_no_listed_cluster_has_to_wait_for_another():
+    # How many of each size an H200 ran at once.
+    at_once = {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+    problems = [case.problem for case in read_cases([], [WORKLOADS / "mixed.txt"])]
+    plans = [
+        make_plan(problem, HopperConfig(**config), H200)
+        for problem in problems
+        if problem.groups == 1
+        for config in SOLVER.configs(problem, H200)
+    ]
+    clustered = [plan for plan in plans if plan.cluster_size > 1]
+    assert {plan.cluster_size for plan in clustered} >= {2, 3, 4, 8}
+    for plan in clustered:
+        clusters, spare = divmod(plan.schedule.programs, plan.cluster_size)
+        assert (spare, clusters <= at_once[plan.cluster_size]) == (0, True)
+
+
+@pytest.mark.parametrize(("channels", "block_n"), [(96, 96), (160, 160), (320, 160), (256, 128)])
+def test_the_default_tile_wastes_no_columns(channels, block_n):
+    line = f"convfp16 -n 2 -c 320 -H 64 -W 64 -k {channels} -y 3 -x 3 -p 1 -q 1 -F 1 {NHWC}"
+    assert SOLVER.default_config(problem_of(line), H200)["block_n"] == block_n
+
+
+@pytest.mark.parametrize(("batch", "has_waves"), [(128, True), (8, False)])
+def test_only_a_large_pointwise_layer_is_tried_in_waves(batch, has_waves):
+    line = f"convfp16 -n {batch} -c 256 -H 56 -W 56 -k 128 -y 1 -x 1 -F 1 {NHWC}"
+    assert any(each["waves"] > 1 for each in SOLVER.configs(problem_of(line), H200)) == has_waves
