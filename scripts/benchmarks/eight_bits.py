@@ -16,7 +16,8 @@ from convtune.core.dtypes import DType
 from convtune.core.problem import Direction, Problem
 from convtune.formats import read_case, write_case
 
-TARGETS = {("fp8", "cuDNN's fp8"): 1.3, ("fp8", "fp16"): 1.4, ("int8", "fp16"): 1.3}
+_CUDNN = "cuDNN's fp8"
+TARGETS = {("fp8", _CUDNN): 1.3, ("fp8", "fp16"): 1.4, ("int8", "fp16"): 1.3}
 
 
 def variants(fp16: Problem) -> dict[str, Problem]:
@@ -29,6 +30,17 @@ def forward_layers() -> list[Problem]:
     _, *rows = (ROOT / "docs/results/resnet50.tsv").read_text().splitlines()
     problems = (read_case(row.partition("\t")[0]).problem for row in rows)
     return [each for each in problems if each.direction is Direction.FWD][1:]
+
+
+def print_ratios(rows: list[dict[str, float]], baseline: str) -> None:
+    for (fast, slow), target in TARGETS.items():
+        ratios = [row[slow] / row[fast] for row in rows if {fast, slow} <= row.keys()]
+        if ratios and slow == baseline:
+            print(
+                f"{fast} over {slow}: {statistics.geometric_mean(ratios):.2f} on {len(ratios)}"
+                f" layers, lowest {min(ratios):.2f}, target {target}",
+                flush=True,
+            )
 
 
 def main() -> int:
@@ -46,20 +58,14 @@ def main() -> int:
         for each in run.problems
         if each["best"]
     }
+    rows = [{name: ours[each] for name, each in at.items() if each in ours} for at in layers]
+    # These first, since cuDNN takes minutes to build its plans.
+    print_ratios(rows, "fp16")
     cudnn = cudnn_times([layer["fp8"] for layer in layers])
-
-    rows = []
-    for layer in layers:
-        times = {name: ours[each] for name, each in layer.items() if each in ours}
-        times |= {"cuDNN's fp8": cudnn[layer["fp8"]]} if layer["fp8"] in cudnn else {}
+    for layer, times in zip(layers, rows, strict=True):
+        times |= {_CUDNN: cudnn[layer["fp8"]]} if layer["fp8"] in cudnn else {}
         print(layer["fp16"], *(f"{name} {us:.1f} us" for name, us in times.items()), sep="  ")
-        rows.append(times)
-    for (fast, slow), target in TARGETS.items():
-        if ratios := [row[slow] / row[fast] for row in rows if {fast, slow} <= row.keys()]:
-            print(
-                f"{fast} over {slow}: {statistics.geometric_mean(ratios):.2f} on {len(ratios)}"
-                f" layers, lowest {min(ratios):.2f}, target {target}"
-            )
+    print_ratios(rows, _CUDNN)
     failures = sum(trial["status"] not in ("pass", "invalid") for trial in run.trials)
     print(f"{run.problems[0]['device']}: {len(run.trials)} configs, {failures} failed")
     return 1 if failures else 0

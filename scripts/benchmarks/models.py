@@ -46,7 +46,8 @@ PARTS = {
     "convnext_tiny": [Row("convnext_tiny", 64, 1.2)],
     "training": [Row("resnet50", 128, 1.2, trains=True)],
     "others-1": [Row("vgg16_bn"), Row("resnet18"), Row("resnext50_32x4d")],
-    "others-2": [Row("googlenet"), Row("mnasnet1_0"), Row("mobilenet_v3_large")],
+    "others-2": [Row("mnasnet1_0"), Row("mobilenet_v3_large")],
+    "others-3": [Row("googlenet")],
 }
 OTHERS_TARGET = 1.2
 MAX_COMPILE_SECONDS = 90

@@ -10,8 +10,8 @@ from convtune.core.problem import Problem
 from convtune.core.target import Target
 from convtune.solvers.depthwise.banded import ranking, resources
 from convtune.solvers.depthwise.banded.plan import (
-    MMA_COLUMNS,
     MAX_FEW_TARGETS,
+    MMA_COLUMNS,
     VECTOR,
     WIDEST_GROUP,
     BandedPlan,
