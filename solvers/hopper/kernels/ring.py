@@ -14,8 +14,8 @@ from convtune.solvers.hopper.kernels.ptx import pause
 
 
 class Ring(NamedTuple):
-    buffers: gl.tuple
-    """An array of boxes for each part of a tile."""
+    buffers: Any
+    """An array of tiles. `hopper` has a tuple of them, one for each part of a tile."""
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 

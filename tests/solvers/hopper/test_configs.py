@@ -93,6 +93,12 @@ def test_repacks_only_what_tma_cannot_address(line, fold, repacked):
     assert "".join(role for role in "xwy" if not packings[role].is_identity) == repacked
 
 
+def test_a_probed_width_of_three_parts_is_invalid():
+    problem = problem_of(f"{LAYER} -F 1")
+    config = SOLVER.default_config(problem, H200) | {"block_n": 112}
+    assert "sum of two" in SOLVER.why_invalid(problem, config, H200)
+
+
 def test_a_pointwise_convolution_is_one_flat_product():
     problem = problem_of(f"convfp16 -n 3 -c 64 -H 7 -W 5 -k 64 -y 1 -x 1 -F 1 {NHWC}")
     assert [each.axis.size for each in lay_out(problem, "none").axes] == [3 * 7 * 5]
