@@ -30,12 +30,12 @@ class Barrier:
         self.arrivals = self.missing = arrivals
         self.bytes_due = self.parity = 0
 
-    def signal(self, arrivals=0, nbytes=0):
+    def signal(self, arrivals=0, nbytes=0, is_remote=False):
         self.missing -= arrivals
         self.bytes_due += nbytes
-        require(self.missing >= 0, "a barrier is signalled too often")
-        # Another block's bytes may come before they are expected.
-        require(self.missing or self.bytes_due >= 0, "more bytes land than were expected")
+        # Only another block's bytes may come before they are expected.
+        bytes_fit = self.bytes_due >= 0 or (is_remote and self.missing > 0)
+        require(self.missing >= 0 and bytes_fit, "a barrier is signalled too often")
         if self.missing == self.bytes_due == 0:
             self.missing, self.parity = self.arrivals, 1 - self.parity
 

@@ -76,7 +76,7 @@ class ClusterOperations:
             received = block.operations._received
             require(not received.keys() & set(addresses.flat), "two sums are sent to one place")
             received.update(zip(addresses.flat, values.flat, strict=True))
-            counter.signal(nbytes=-values.size * _VALUE_BYTES)
+            counter.signal(nbytes=-values.size * _VALUE_BYTES, is_remote=True)
 
         block.landings.append(land)
 
