@@ -46,6 +46,11 @@ class Axis:
     pad_after: int = 0
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether each pixel of y reads the same pixel of x, and no other."""
+        return self == Axis(self.size, 1, dilation=self.dilation)
+
+    @property
     def window(self) -> int:
         """The span of the dilated filter."""
         return (self.filter - 1) * self.dilation + 1

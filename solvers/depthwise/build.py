@@ -1,6 +1,6 @@
 """The launches of one plan."""
 
-from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -44,10 +44,7 @@ def build_kernel(plan: Plan, target: Target) -> Kernel:
 def launches_of(
     plan: Plan, target: Target, source: Any, products: tuple[Any, ...], **options: int
 ) -> Kernel:
-    def main(pointers: Pointers) -> Launch:
-        launch = _launch(plan, target, source, products, pointers)
-        return replace(launch, options={**launch.options, **options})
-
+    main = partial(_launch, plan, target, source, products, options)
     kernel = with_copies(plan.problem, target, main, {}, plan.splits)
     if plan.makes_false_nans:
         kernel = with_repair(kernel, plan.problem, target)
@@ -55,7 +52,12 @@ def launches_of(
 
 
 def _launch(
-    plan: Plan, target: Target, source: Any, products: tuple[Any, ...], pointers: Pointers
+    plan: Plan,
+    target: Target,
+    source: Any,
+    products: tuple[Any, ...],
+    options: dict[str, int],
+    pointers: Pointers,
 ) -> Launch:
     walk = _walk(plan, target)
     launch = Launch(
@@ -73,7 +75,7 @@ def _launch(
             "walk": walk,
             "products": products,
         },
-        options={"num_warps": plan.warps, "num_stages": 1, "launch_pdl": walk.overlaps},
+        options={"num_warps": plan.warps, "num_stages": 1, "launch_pdl": walk.overlaps, **options},
     )
     if not plan.is_weights:
         launch = with_epilogue(launch, Epilogue.of(plan.problem), pointers)

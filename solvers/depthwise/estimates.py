@@ -7,6 +7,7 @@ from convtune.core.target import Target
 from convtune.solvers.depthwise.plan import MANY_TAPS, Plan
 from convtune.solvers.igemm.indexing import VECTOR_BYTES
 from convtune.solvers.shared import card as figures
+from convtune.solvers.shared.arithmetic import soft_maximum
 from convtune.solvers.shared.occupancy import likely_resident_blocks
 
 _CACHE_LINE_BYTES = 128
@@ -164,7 +165,7 @@ def cycles(plan: Plan, card: Target) -> float:
         streaming *= 1.15
 
     demands = (issuing, caching, waiting, streaming, plan.programs * _PROGRAM_START_CYCLES)
-    busy: float = sum(demand**_OVERLAP_NORM for demand in demands) ** (1 / _OVERLAP_NORM)
+    busy = soft_maximum(demands, _OVERLAP_NORM)
     total = figures.LAUNCH_CYCLES + busy + _LATER_LAUNCH_CYCLES * plan.makes_false_nans
     if plan.splits > 1:
         total += _LATER_LAUNCH_CYCLES + 8 * plan.splits * problem.w.numel / bandwidth

@@ -7,7 +7,7 @@ from convtune.core.problem import Direction, Problem
 from convtune.solvers.hopper.operands import Operands
 from convtune.solvers.hopper.plan import A_TILE_ROWS, PARTIAL_BYTES, Pipeline, Plan, TiledAxis
 from convtune.solvers.hopper.planning import a_role
-from convtune.solvers.shared.arithmetic import ceil_div
+from convtune.solvers.shared.arithmetic import ceil_div, soft_maximum
 from convtune.solvers.shared.packing import Packing
 
 _CACHE_LINE_BYTES = 128
@@ -51,7 +51,7 @@ class Rates:
     ragged_rows: float = 1.9
     """The cost of a row that straddles cache lines."""
     sharpness: float = 3.5
-    """Of the soft maximum: limits that are nearly equal get in each other's way."""
+    """Of the soft maximum."""
 
 
 H200_RATES = Rates()
@@ -95,7 +95,7 @@ def estimate_cycles(
         loaded * schedule.tiles / tiles / rates.cache_bytes,
         _needed_bytes(problem, operands) / rates.memory_bytes,
     )
-    steady = sum(limit**rates.sharpness for limit in limits) ** (1 / rates.sharpness)
+    steady = soft_maximum(limits, rates.sharpness)
     first_load = (pipeline.a_stage_bytes + pipeline.b_tile_bytes) / rates.first_bytes
     last_store = job_bytes / pipeline.owners / rates.store_bytes
     further = _exchanging(pipeline, rates) + _repacking(problem, operands, plan, rates)

@@ -147,21 +147,17 @@ def _without_unread_pixels(pixel_axis: PixelAxis) -> PixelAxis:
     return PixelAxis(Axis(axis.out, 1), pixel_axis.x_stride * axis.stride, pixel_axis.y_stride)
 
 
-def _is_pointwise(axis: Axis) -> bool:
-    return axis == Axis(axis.size, 1, dilation=axis.dilation)
-
-
 def _merge(pixel_axes: list[PixelAxis]) -> tuple[PixelAxis, ...]:
     """The fewer the axes, the fewer the boxes that overhang an edge."""
     merged: list[PixelAxis] = []
     for inner in pixel_axes:
         size = inner.axis.size
-        if _is_pointwise(inner.axis) and size == 1:
+        if inner.axis.is_pointwise and size == 1:
             continue
         if (
             merged
-            and _is_pointwise(inner.axis)
-            and _is_pointwise(merged[-1].axis)
+            and inner.axis.is_pointwise
+            and merged[-1].axis.is_pointwise
             and merged[-1].x_stride == size * inner.x_stride
         ):
             outer = merged.pop()

@@ -33,6 +33,7 @@ from convtune.solvers.hopper.plan import (
 )
 from convtune.solvers.shared.arithmetic import ceil_div
 from convtune.solvers.shared.epilogue import Epilogue
+from convtune.solvers.shared.typed import InvalidConfigError
 
 _MAX_TMA_AXES = 5
 _MAX_B_STAGES = 32
@@ -61,10 +62,6 @@ def registers_of(pipeline: Pipeline) -> Registers:
     if pipeline.warpgroups == 1 and pipeline.consumer_registers <= _HALF_THE_REGISTERS.consumer:
         return _HALF_THE_REGISTERS
     return REGISTERS[pipeline.warpgroups]
-
-
-class InvalidConfigError(Exception):
-    """Its message is the reason."""
 
 
 @dataclass(frozen=True)
@@ -275,23 +272,27 @@ def _schedule(
 ) -> Schedule:
     is_backward = problem.direction is Direction.BWD
     columns = problem.group_in_channels if is_backward else problem.group_out_channels
-    column_blocks = ceil_div(columns, config.block_n)
-    # Neighbouring programs that read the same lines are served together, so the short side of
-    # the grid of tiles goes first.
-    rows_first = row_tiles < column_blocks and not config.resident
-    phases = prod(along.phase_count for along in axes)
     schedule = Schedule(
-        column_blocks, row_tiles, problem.groups, config.splits, phases, 0, rows_first
+        column_blocks=ceil_div(columns, config.block_n),
+        row_tiles=row_tiles,
+        groups=problem.groups,
+        splits=config.splits,
+        phases=prod(along.phase_count for along in axes),
+        programs=config.waves * target.compute_units,
     )
-    programs = schedule.tiles
-    if config.reduced_splits == 1:
-        programs = min(programs, config.waves * target.compute_units)
+    # A cluster's blocks take one job each.
+    programs = (
+        schedule.tiles if config.reduced_splits > 1 else min(schedule.tiles, schedule.programs)
+    )
     if config.resident:
         # Each program then stays in one block of columns.
-        programs -= programs % column_blocks
+        programs -= programs % schedule.column_blocks
         if not programs:
             raise InvalidConfigError("a resident filter needs a program for each block of columns")
-    return replace(schedule, programs=programs)
+    # Neighbouring programs that read the same lines are served together, so the short side of
+    # the grid of tiles goes first.
+    rows_first = row_tiles < schedule.column_blocks and not config.resident
+    return replace(schedule, programs=programs, rows_first=rows_first)
 
 
 def _cluster_size(config: HopperConfig, schedule: Schedule, target: Target) -> int:

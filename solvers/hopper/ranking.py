@@ -15,12 +15,14 @@ from convtune.solvers.hopper.plan import A_TILE_ROWS, MAX_ROW_BYTES, Pipeline, P
 from convtune.solvers.hopper.planning import (
     MAX_CLUSTER_SIZE,
     HopperConfig,
-    InvalidConfigError,
     a_role,
     make_plan,
+    registers_of,
     with_stages,
 )
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
+from convtune.solvers.shared.occupancy import WARPGROUP_WARPS, resident_blocks
+from convtune.solvers.shared.typed import InvalidConfigError
 
 BLOCK_NS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 BLOCK_KS = (16, 32, 64, 128)
@@ -40,8 +42,6 @@ _PRODUCTS_IN_A_WAIT = 9 * 64 * 128 * 64
 """What a multiprocessor can multiply while a load comes from a busy memory."""
 _MAX_ROUNDS = 3
 _GPC_UNITS = 16
-_RESERVED_BYTES = 1024
-"""Of shared memory, for each block."""
 _MIN_TILES_IN_WAVES = 2.5
 """For each program, to repay its load of the filter."""
 _PLACE_OF_WAVES = 4
@@ -208,10 +208,12 @@ def _is_one_long_job(unsplit: Plan, splits: int, target: Target) -> bool:
 
 def _in_half_the_memory(deep: Pipeline, lookahead: int, target: Target) -> Pipeline | None:
     """With fewer stages, if two blocks then fit on a multiprocessor and look that far ahead."""
-    room = (target.shared_memory - _RESERVED_BYTES) // 2
-    shallower = (with_stages(deep, stages, target) for stages in range(deep.a_stages, 1, -1))
-    fitting = next((each for each in shallower if each.shared_bytes <= room), None)
-    return fitting if fitting and deep.warpgroups == 1 and fitting.lookahead >= lookahead else None
+    warps, registers = WARPGROUP_WARPS * (deep.warpgroups + 1), registers_of(deep).at_launch
+    for stages in range(deep.a_stages, 1, -1):
+        pipeline = with_stages(deep, stages, target)
+        if resident_blocks(warps, registers, pipeline.shared_bytes, target)[0] > 1:
+            return pipeline if pipeline.lookahead >= lookahead else None
+    return None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,9 +9,9 @@ from convtune.core.target import Target
 from convtune.solvers.hopper import ranking
 from convtune.solvers.hopper.operands import FOLDS, lay_out
 from convtune.solvers.hopper.plan import A_TILE_ROWS
-from convtune.solvers.hopper.planning import HopperConfig, InvalidConfigError, make_plan
+from convtune.solvers.hopper.planning import HopperConfig, make_plan
 from convtune.solvers.shared.card import why_not_hopper
-from convtune.solvers.shared.typed import TypedSolver, space_of
+from convtune.solvers.shared.typed import InvalidConfigError, TypedSolver, space_of
 
 _MIN_GROUP_CHANNELS = 16
 _MAX_PIXELS = 2**30

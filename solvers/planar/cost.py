@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from convtune.core.problem import Problem
 from convtune.solvers.planar.plan import ITEM_BYTES, SLAB_ROWS, VECTOR_BYTES, Plan, Planes
-from convtune.solvers.shared.arithmetic import ceil_div
+from convtune.solvers.shared.arithmetic import ceil_div, soft_maximum
 
 _PARTIAL_BYTES = 4
 
@@ -35,7 +35,7 @@ class Rates:
     narrow_copies: float = 1.05
     """By which a copy of under 16 bytes costs more than its share."""
     sharpness: float = 2.9
-    """Of the soft maximum: limits that are nearly equal get in each other's way."""
+    """Of the soft maximum."""
 
 
 H200_RATES = Rates()
@@ -75,7 +75,7 @@ def estimate_cycles(problem: Problem, plan: Plan, rates: Rates = H200_RATES) -> 
         jobs * storing,
         problem.nbytes / rates.memory_bytes,
     )
-    steady = sum(limit**rates.sharpness for limit in limits) ** (1 / rates.sharpness)
+    steady = soft_maximum(limits, rates.sharpness)
     # Nothing hides the first stage's loads, nor without teams any store.
     cycles = rates.launch + loading / stages + steady + storing * (jobs if plan.teams == 1 else 1)
     if plan.splits > 1:

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
-from convtune.core.problem import Axis, Direction, Problem, Tensor
+from convtune.core.problem import Direction, Problem, Tensor
 from convtune.core.target import Target
 from convtune.solvers.planar.plan import (
     ITEM_BYTES,
@@ -19,6 +19,8 @@ from convtune.solvers.planar.plan import (
 )
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.epilogue import Epilogue, per_channel_bytes
+from convtune.solvers.shared.occupancy import WARPGROUP_WARPS, register_allowance
+from convtune.solvers.shared.typed import InvalidConfigError
 
 BLOCK_NS = (16, 32, 64, 128, 256)
 BLOCK_CS = (16, 32, 64)
@@ -33,17 +35,11 @@ _MAX_RESIDENT_B_TILES = 32
 _STORE_COLUMNS = 64
 _BARRIER_BYTES = 1024
 _MAX_WINDOW_PIXELS = 1024
-_THREAD_REGISTERS = 512
-"""For one thread of each warpgroup together."""
 _MAX_LAUNCH_REGISTERS, _MAX_CONSUMER_REGISTERS = 168, 240
 _WINDOW_PRODUCER_REGISTERS, _TILE_PRODUCER_REGISTERS = (64, 120), (56, 80)
 """The least and the most."""
 _FILTER_LOADER_REGISTERS = 24
 _ADDRESS_REGISTERS = 32
-
-
-class InvalidConfigError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class PlanarConfig:
 
 
 def is_pointwise(problem: Problem) -> bool:
-    return all(axis == Axis(axis.size, 1, dilation=axis.dilation) for axis in problem.axes)
+    return all(axis.is_pointwise for axis in problem.axes)
 
 
 def make_plan(problem: Problem, config: PlanarConfig, target: Target) -> Plan:
@@ -243,7 +239,7 @@ def _share_registers(
     """A window passes through the producer's registers, so it gets what consumers can spare."""
     consumers = config.warpgroups
     warpgroups = consumers + (2 if has_filter_warp else 1)
-    at_launch = min(_THREAD_REGISTERS // warpgroups // 8 * 8, _MAX_LAUNCH_REGISTERS)
+    at_launch = min(register_allowance(WARPGROUP_WARPS * warpgroups), _MAX_LAUNCH_REGISTERS)
     free = warpgroups * at_launch - (_FILTER_LOADER_REGISTERS if has_filter_warp else 0)
     least, most = _WINDOW_PRODUCER_REGISTERS if has_window else _TILE_PRODUCER_REGISTERS
     producer = min(free - consumers * round_up(operands + _ADDRESS_REGISTERS, 8), most)

@@ -13,13 +13,13 @@ from convtune.solvers.planar.plan import ITEM_BYTES, VECTOR_BYTES, Plan
 from convtune.solvers.planar.planning import (
     BLOCK_CS,
     BLOCK_NS,
-    InvalidConfigError,
     PlanarConfig,
     is_pointwise,
     make_plan,
 )
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.shortlist import shortlist
+from convtune.solvers.shared.typed import InvalidConfigError
 
 MAX_STEPS, MAX_STAGES, MAX_SPLITS = 49, 8, 132
 

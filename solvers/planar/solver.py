@@ -12,13 +12,12 @@ from convtune.solvers.planar.planning import (
     BLOCK_CS,
     BLOCK_NS,
     MAX_ELEMENTS,
-    InvalidConfigError,
     PlanarConfig,
     is_pointwise,
     make_plan,
 )
 from convtune.solvers.shared.card import why_not_hopper
-from convtune.solvers.shared.typed import TypedSolver, space_of
+from convtune.solvers.shared.typed import InvalidConfigError, TypedSolver, space_of
 
 _MIN_CHANNELS = 16
 _MAX_LEADING_CHANNELS = 96

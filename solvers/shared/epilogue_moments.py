@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from convtune.solvers.shared.epilogue_shares import locate_share, store_share
+from convtune.solvers.shared.gluon import down
 
 Moments: TypeAlias = gl.tuple
 """The rows so far, and each column's mean and sum of squared deviations. Triton would lose a named
@@ -26,7 +27,7 @@ def _tile_layout() -> Any:
 @gluon.jit
 def row_numbers(count: gl.constexpr) -> Any:
     """From which to make the `exists` of `merge_tile`."""
-    return gl.expand_dims(gl.arange(0, count, gl.SliceLayout(1, _tile_layout())), 1)
+    return down(count, _tile_layout())
 
 
 @gluon.jit

@@ -20,6 +20,12 @@ def unrolled(count: Any, _semantic: Any = None) -> Any:
     return gl.tuple([gl.constexpr(index) for index in range(count)])
 
 
+@gluon.constexpr_function
+def sums_layout(columns: int, depth: int = 16) -> Any:
+    """A warpgroup's, for wgmma instructions of so many columns and terms."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
+
+
 @gluon.jit
 def wait_for_products(sums: gl.tuple, left_running: gl.constexpr) -> Any:
     """Gluon's own wait does not return a tuple of one."""

@@ -3,6 +3,7 @@
 from convtune.core.target import Target
 from convtune.solvers.shared.arithmetic import round_up
 
+WARPGROUP_WARPS = 4
 RESIDENT_LIMITS = {
     "sm_75": (32, 16),
     "sm_80": (64, 32),

@@ -16,6 +16,10 @@ from convtune.solvers.base import Solver
 Typed = TypeVar("Typed")
 
 
+class InvalidConfigError(Exception):
+    """Raised while a config is planned. Its message is the reason."""
+
+
 def space_of(**values: Sequence[Value]) -> Mapping[str, Sequence[Value]]:
     return MappingProxyType(values)
 

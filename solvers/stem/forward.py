@@ -19,12 +19,11 @@ from convtune.solvers.shared.epilogue_staging import (
     read_per_channel,
     stage_per_channel,
 )
-from convtune.solvers.shared.gluon import sync_threads, unrolled
+from convtune.solvers.shared.gluon import sums_layout, sync_threads, unrolled
 from convtune.solvers.shared.overlap import follow_previous_launch
 from convtune.solvers.stem.layouts import (
     COLUMNS,
     b_tile_layout,
-    sums_layout,
     y_buffer_layout,
     y_layout,
 )

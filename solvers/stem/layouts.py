@@ -5,15 +5,11 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from convtune.solvers.shared.gluon import sums_layout
 from convtune.solvers.stem.plan import STRIP_COLUMNS, WARPS, Plan
 
 COLUMNS = gl.constexpr(STRIP_COLUMNS)
 PREFETCHED_COLUMNS = gl.constexpr(16)
-
-
-@gluon.constexpr_function
-def sums_layout(columns: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from convtune.solvers.shared.gluon import (
     async_load,
+    sums_layout,
     sync_threads,
     unrolled,
     wait_for_products,
@@ -19,7 +20,6 @@ from convtune.solvers.stem.layouts import (
     b_tile_layout,
     filter_layout,
     operand_layout,
-    sums_layout,
     y_buffer_layout,
 )
 from convtune.solvers.stem.shares import Share, find_share, locate_y, rows_of_strip

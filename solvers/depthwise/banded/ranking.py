@@ -15,7 +15,7 @@ from convtune.solvers.depthwise.banded.plan import (
     make_plan,
 )
 from convtune.solvers.depthwise.plan import SMALLEST_DOT
-from convtune.solvers.shared.arithmetic import ceil_div, next_power_of_2
+from convtune.solvers.shared.arithmetic import ceil_div, next_power_of_2, soft_maximum
 from convtune.solvers.shared.shortlist import shortlist
 
 BLOCK_CS = (8, 16, 32, 64, 128, 256, 512)
@@ -77,7 +77,7 @@ def _cycles(plan: BandedPlan, card: Target) -> float:
     moving, multiplying = _moving_cycles(plan), _CYCLES_PER_MMA * resources.mmas(plan)
     alone = _STEP_CYCLES + (moving + multiplying) / 2 * max(1, _SCHEDULERS / plan.warps)
     waiting = _LATENCY_CYCLES / (plan.stages - 1)
-    step = _overlapped(alone, together * moving, together * multiplying, waiting)
+    step = soft_maximum((alone, together * moving, together * multiplying, waiting), _OVERLAP_NORM)
     filters = plan.held_taps * prod(plan.product_shape) / 150
     setup = _START_CYCLES + together * (filters + 0.6 * plan.stages * moving)
     walking = ceil(programs / together) * (plan.steps * step + setup)
@@ -86,12 +86,8 @@ def _cycles(plan: BandedPlan, card: Target) -> float:
     halo = 1 + 0.76 * (plan.steps / plan.band_steps - 1)
     scatter = max(1, _LINE_BYTES / _run_bytes(plan, plan.source)) ** 0.18
     partials = 8 * plan.splits * problem.w.numel if plan.splits > 1 else 0
-    return _overlapped(walking, problem.nbytes * halo * scatter / bandwidth) + partials / bandwidth
-
-
-def _overlapped(*demands: float) -> float:
-    total: float = sum(demand**_OVERLAP_NORM for demand in demands) ** (1 / _OVERLAP_NORM)
-    return total
+    streaming = problem.nbytes * halo * scatter / bandwidth
+    return soft_maximum((walking, streaming), _OVERLAP_NORM) + partials / bandwidth
 
 
 def _moving_cycles(plan: BandedPlan) -> float:

@@ -17,7 +17,7 @@ from convtune.solvers.hopper.kernels.storing import (
     fetch_add,
     fetch_columns,
     store_sums,
-    sums_layout,
+    tile_layout,
 )
 from convtune.solvers.hopper.plan import A_TILE_ROWS
 from convtune.solvers.shared.epilogue_staging import stage_per_channel
@@ -179,7 +179,7 @@ def _multiply(
 @gluon.jit
 def _zeros(columns: gl.constexpr, pipeline: gl.constexpr) -> Any:
     dtype: gl.constexpr = gl.int32 if pipeline.is_integer else gl.float32
-    return gl.full((_ROWS, columns), 0, dtype, sums_layout(columns, pipeline))
+    return gl.full((_ROWS, columns), 0, dtype, tile_layout(columns, pipeline))
 
 
 @gluon.jit
@@ -191,10 +191,8 @@ def _a_tile(
     pipeline: gl.constexpr,
 ) -> Any:
     row = nth_a * pipeline.halo.a_step + nth_b * pipeline.halo.b_step
-    a_tile = (
-        a_ring.buffers[0]
-        .index(slot * pipeline.stage_a_tiles + row)
-        .reshape([_ROWS, pipeline.block_k])
+    a_tile = a_ring.buffers.index(slot * pipeline.stage_a_tiles + row).reshape(
+        [_ROWS, pipeline.block_k]
     )
     if pipeline.transposed_a:
         a_tile = a_tile.permute((1, 0))

@@ -170,7 +170,7 @@ def _load_a_tiles(
     slot = begin_filling(a_ring, stage, plan.pipeline.stage_bytes)
     for a_tile in gl.static_range(len(corners)):
         place = [corners[a_tile][axis] + shifts[axis] for axis in unrolled(plan.rank)] + [channel]
-        buffer = a_ring.buffers[0].index(slot * len(corners) + a_tile)
+        buffer = a_ring.buffers.index(slot * len(corners) + a_tile)
         tma_load(source, in_group(place, job, plan), a_ring.full.index(slot), buffer)
 
 

@@ -67,7 +67,7 @@ def hopper_convolution(
         _prefetch_share(b_memory, plan.prefetched_bytes[1], plan.schedule.programs)
         _prefetch_share(a_memory, plan.prefetched_bytes[0], plan.schedule.programs)
     a_tiles = allocate_boxes(a_source, pipeline.a_stages * pipeline.stage_a_tiles)
-    a_ring = make_ring((a_tiles,), pipeline.a_stages)
+    a_ring = make_ring(a_tiles, pipeline.a_stages)
     b_sources = (b_source,) if b_remainder is None else (b_source, b_remainder)
     b_tiles = [allocate_boxes(source, pipeline.b_stages) for source in b_sources]
     if pipeline.in_step:

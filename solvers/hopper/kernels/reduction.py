@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from convtune.solvers.hopper.kernels.jobs import Job
 from convtune.solvers.hopper.kernels.ptx import address_of, load_fragments, send_fragments
 from convtune.solvers.hopper.kernels.ring import allocate_barriers, init_barrier
-from convtune.solvers.hopper.kernels.storing import sums_layout
+from convtune.solvers.hopper.kernels.storing import tile_layout
 from convtune.solvers.hopper.plan import A_TILE_ROWS, PARTIAL_BYTES
 from convtune.solvers.shared.gluon import across, down, split_columns
 
@@ -51,7 +51,7 @@ def reduce_splits(
 ) -> Any:
     """Returns the whole sums of this block's own columns."""
     width: gl.constexpr = pipeline.owned_columns
-    layout: gl.constexpr = sums_layout(width, pipeline)
+    layout: gl.constexpr = tile_layout(width, pipeline)
     piece_bytes: gl.constexpr = _ROWS * width * _VALUE_BYTES
     barrier, start = inbox.index(warpgroup), address_of(inbox.index(0))
     first_piece = start + _HEADER_BYTES + warpgroup * pipeline.inbox_bytes

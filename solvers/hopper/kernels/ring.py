@@ -14,8 +14,8 @@ from convtune.solvers.hopper.kernels.ptx import pause
 
 
 class Ring(NamedTuple):
-    buffers: Any
-    """An array of tiles. `hopper` has a tuple of them, one for each part of a tile."""
+    buffers: gl.shared_memory_descriptor | gl.tuple
+    """An array of tiles. Where they come in parts, a tuple with an array for each."""
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -40,7 +40,7 @@ def init_barrier(
 
 
 @gluon.jit
-def make_ring(buffers: gl.tuple, stages: gl.constexpr) -> Ring:
+def make_ring(buffers: gl.shared_memory_descriptor | gl.tuple, stages: gl.constexpr) -> Ring:
     return Ring(buffers, allocate_barriers(stages), allocate_barriers(stages))
 
 
@@ -51,12 +51,19 @@ def init_slot(ring: Ring, slot: gl.constexpr, readers: gl.constexpr) -> None:
 
 
 @gluon.jit
-def begin_filling(ring: Ring, stage: gl.tensor, nbytes: gl.constexpr) -> Any:
-    """Waits until the stage's slot is free. Returns the slot, whose barrier awaits `nbytes`."""
+def wait_until_empty(ring: Ring, stage: gl.tensor) -> Any:
+    """Returns the stage's slot."""
     stages: gl.constexpr = ring.full.shape[0]
     slot = stage % stages
     # A new barrier counts as having passed parity 1, so the first lap does not wait.
     mbarrier.wait(ring.empty.index(slot), (stage // stages & 1) ^ 1)
+    return slot
+
+
+@gluon.jit
+def begin_filling(ring: Ring, stage: gl.tensor, nbytes: gl.constexpr) -> Any:
+    """Waits until the stage's slot is free. Returns the slot, whose barrier awaits `nbytes`."""
+    slot = wait_until_empty(ring, stage)
     mbarrier.expect(ring.full.index(slot), nbytes)
     return slot
 

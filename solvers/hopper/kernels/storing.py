@@ -20,7 +20,13 @@ from convtune.solvers.shared.epilogue_staging import (
     fetch_per_channel,
     read_per_channel,
 )
-from convtune.solvers.shared.gluon import split_columns, sync_threads, tma_load, tma_store
+from convtune.solvers.shared.gluon import (
+    split_columns,
+    sums_layout,
+    sync_threads,
+    tma_load,
+    tma_store,
+)
 
 
 class Staging(NamedTuple):
@@ -32,9 +38,8 @@ class Staging(NamedTuple):
 
 
 @gluon.constexpr_function
-def sums_layout(columns: int, pipeline: Any) -> Any:
-    instruction = [16, min(columns, pipeline.instruction_columns), pipeline.instruction_depth]
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], instruction)
+def tile_layout(columns: int, pipeline: Any) -> Any:
+    return sums_layout(min(columns, pipeline.instruction_columns), pipeline.instruction_depth)
 
 
 @gluon.jit
@@ -105,7 +110,7 @@ def store_sums(
     """Returns `moments`, with what was stored merged into them."""
     pipeline: gl.constexpr = plan.pipeline
     width: gl.constexpr = pipeline.store_columns
-    layout: gl.constexpr = sums_layout(width, pipeline)
+    layout: gl.constexpr = tile_layout(width, pipeline)
     parts: gl.constexpr = len(pipeline.b_widths)
     if add is not None:
         mbarrier.wait(staging.add_barriers.index(warpgroup), own_turn & 1)

@@ -99,7 +99,7 @@ def _load_a_tiles(
             + (a_tile if axis == pipeline.halo.axis else 0)
             for axis in unrolled(plan.rank)
         ] + [channel]
-        buffer = a_ring.buffers[0].index(slot * pipeline.stage_a_tiles + a_tile)
+        buffer = a_ring.buffers.index(slot * pipeline.stage_a_tiles + a_tile)
         tma_load(x, in_group(place, job, plan), a_ring.full.index(slot), buffer)
 
 

@@ -16,11 +16,10 @@ from convtune.solvers.planar.kernels.storing import (
     prefetch_add,
     start_share,
     store_sums,
-    sums_layout,
 )
 from convtune.solvers.planar.kernels.windows import gather_slab
 from convtune.solvers.shared.epilogue_staging import stage_per_channel
-from convtune.solvers.shared.gluon import sync_threads, unrolled, wait_for_products
+from convtune.solvers.shared.gluon import sums_layout, sync_threads, unrolled, wait_for_products
 from convtune.solvers.shared.overlap import follow_previous_launch
 
 

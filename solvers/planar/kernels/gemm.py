@@ -13,6 +13,7 @@ from convtune.solvers.hopper.kernels.ring import (
     allocate_boxes,
     init_barrier,
     init_slot,
+    make_ring,
 )
 from convtune.solvers.planar.kernels.consumer import consume
 from convtune.solvers.planar.kernels.planes import ROWS
@@ -44,7 +45,7 @@ def planar_convolution(
         b_ring = Ring(b_tiles, a_full, a_empty)
     else:
         b_tiles = allocate_boxes(b_source, plan.b_tiles + plan.spare_b_tiles)
-        b_ring = Ring(b_tiles, allocate_barriers(plan.b_tiles), allocate_barriers(plan.b_tiles))
+        b_ring = make_ring(b_tiles, plan.b_tiles)
     if plan.window is None:
         count: gl.constexpr = plan.stages * plan.rows // ROWS
         a_tiles = _allocate_tiles(source, count, ROWS if plan.is_weights else plan.block_c)

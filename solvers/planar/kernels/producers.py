@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from convtune.solvers.hopper.kernels.ring import Ring, begin_filling
+from convtune.solvers.hopper.kernels.ring import Ring, begin_filling, wait_until_empty
 from convtune.solvers.planar.kernels.jobs import Corner, Job, corner_of, count_turns, job_of_turn
 from convtune.solvers.planar.kernels.planes import ROWS, copy_tile
 from convtune.solvers.planar.kernels.windows import finish_loading, prefetch_window, start_loading
@@ -32,8 +32,7 @@ def load_stages(
                 is_last = part + 1 == job.end_part
                 upcoming = gl.where(is_last, job_of_turn(turn + 1, plan).first_part, part + 1)
                 _prefetch_stage(source, turn + is_last.to(gl.int32), upcoming, plan)
-            # A new barrier counts as having passed parity 1, so the first lap does not wait.
-            mbarrier.wait(a_ring.empty.index(slot), (stage // plan.stages & 1) ^ 1)
+            wait_until_empty(a_ring, stage)
             if plan.is_weights:
                 _copy_b_tiles(b_source, b_ring, slot, job, corner, plan)
             elif plan.window is None:  # noqa: SIM102

@@ -21,12 +21,7 @@ from convtune.solvers.shared.epilogue_moments import (
     store_moments,
 )
 from convtune.solvers.shared.epilogue_staging import fetch_per_channel, read_per_channel
-from convtune.solvers.shared.gluon import split_columns, unrolled
-
-
-@gluon.constexpr_function
-def sums_layout(columns: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+from convtune.solvers.shared.gluon import split_columns, sums_layout, unrolled
 
 
 @gluon.jit
