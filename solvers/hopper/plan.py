@@ -230,8 +230,11 @@ class Pipeline:
 
     @property
     def instruction_columns(self) -> int:
-        """At most. ptxas wants each wgmma to fit in the registers granted at launch."""
-        return 256 if self.warpgroups == 2 else 128
+        """At most. ptxas wants each wgmma to fit in the registers granted at launch.
+
+        Triton has no integer one of 256.
+        """
+        return 256 if self.warpgroups == 2 and not self.is_integer else 128
 
     @property
     def instruction_depth(self) -> int:

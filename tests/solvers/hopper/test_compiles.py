@@ -37,6 +37,13 @@ CASES = {
         f"convfp16 -n 96 -c 256 -H 12 -W 12 -k 256 -y 3 -x 3 -p 1 -q 1 -F 1 {NHWC}",
         {"warpgroups": 3, "block_n": 256, "stages": 3},
     ),
+    **{
+        f"widest instruction, in {driver}": (
+            f"{driver} -n 8 -c 256 -H 12 -W 12 -k 256 -y 1 -x 1 -F 1 {NHWC}",
+            {"block_n": 256, "block_k": 64},
+        )
+        for driver in ("convfp16", "convbfp16", "convint8", "convfp8", "convbfp8")
+    },
     "most sums, by phases": (
         f"convbfp16 -n 8 -c 128 -H 30 -W 30 -k 128 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 -F 2 {NHWC}",
         {"ping_pong": True, "slabs": 3, "block_n": 128, "stages": 4},
