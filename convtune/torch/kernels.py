@@ -65,6 +65,8 @@ class TensorKernel:
         self._workspace_starts = dict(zip(convolution.workspaces, starts, strict=True))
         if starts:
             self.written.append(Buffer((self.workspace_bytes,), (1,), torch.uint8))
+        self._allocators = [functools.partial(self._empty, *each) for each in self.written]
+        self._new_result, self._new_workspace = self._allocators[0], starts and self._allocators[-1]
 
     def fits(self, index: int, operand: Tensor) -> bool:
         """Whether it has the strides that the problem gives it."""
@@ -78,13 +80,24 @@ class TensorKernel:
         ]
 
     def allocate(self) -> list[Tensor]:
-        return list(itertools.starmap(self._empty, self.written))
+        return [each() for each in self._allocators]
 
-    def run(self, *operands: Tensor) -> Tensor:
-        """The result, from operands that fit."""
-        tensors = (*operands, *itertools.starmap(self._empty, self.written))
-        self.launch(tuple(map(address_of, tensors)), tensors)
-        return tensors[len(operands)]
+    def run(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
+        """An eager call's result, from operands that fit. Loops would double its cost."""
+        result = self._new_result()
+        addresses: Addresses = first.data_ptr(), second.data_ptr(), result.data_ptr()
+        tensors: tuple[Tensor, ...] = first, second, result
+        if bias is not None:
+            addresses = addresses[0], addresses[1], bias.data_ptr(), addresses[2]
+            tensors = first, second, bias, result
+        if self._new_workspace:
+            workspace = self._new_workspace()
+            addresses, tensors = (*addresses, workspace.data_ptr()), (*tensors, workspace)
+        if (call := self._calls.get(addresses)) and not profiler._is_profiler_enabled:
+            call()
+        else:
+            self.launch(addresses, tensors)
+        return result
 
     def run_any(self, *operands: Tensor) -> Tensor:
         return self.run(*self.laid_out(operands))

@@ -1,6 +1,7 @@
 """What torch's state, and a tensor's kind, allow a call to be."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from convtune.torch.geometry import tf32_settings
+
+Settings = tuple[Any, ...]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _TRACERS_TYPES = (FakeTensor, FunctionalTensor)
@@ -73,3 +78,20 @@ def is_deterministic() -> bool:
 def is_capturing() -> bool:
     is_on_a_gpu = not torch.compiler.is_compiling() and torch.cuda.is_initialized()
     return bool(is_on_a_gpu and torch._C._cuda_isCurrentStreamCapturing())
+
+
+@functools.cache
+def settings_reader(is_cuda: bool, dtype: Any, casts: bool) -> Callable[[], Settings]:
+    """Reads the part of torch's state on which a plan for such an input depends.
+
+    On a GPU, the first is whether a CUDA graph is being captured.
+    """
+    first = torch._C._cuda_isCurrentStreamCapturing if is_cuda else torch.get_num_threads
+    algorithms, cudnns = torch._C._get_deterministic_algorithms, torch._C._get_cudnn_deterministic
+    kind, may_be_tf32 = "cuda" if is_cuda else "cpu", is_cuda and dtype is torch.float32
+    return lambda: (
+        first(),
+        algorithms() or cudnns(),
+        may_be_tf32 and tf32_settings(),
+        casts and torch.get_autocast_dtype(kind),
+    )

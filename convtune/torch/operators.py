@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
 
 from convtune.torch import fallback, modes, plans
 from convtune.torch.fallback import Gradients
-from convtune.torch.geometry import Geometry, memory_format
+from convtune.torch.geometry import Geometry, memory_format, tf32_settings
+from convtune.torch.modes import switched_off
 
 _GEOMETRY = (
     "SymInt[] stride, SymInt[]? padding, SymInt[] dilation, bool transposed,"
@@ -81,13 +82,13 @@ def _forward_with_autograd(input: Any, weight: Any, bias: Any, *options: Any) ->
         with torch._C._AutoDispatchBelowAutograd():
             return convolution(*tensors, *options)
 
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias):
+    if is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias):
         return differentiable(input, weight, bias, _Unplanned(_geometry(options), run))
     return run(input, weight, bias)
 
 
 def _backward_with_autograd(*arguments: Any) -> Any:
-    is_recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:3])
+    is_recorded = is_grad_enabled() and torch._C._any_requires_grad(*arguments[:3])
     if is_recorded or _needs_torchs_rules(*arguments[:3]):
         return _backward(fallback.laid_out_backward, *arguments)
     with torch._C._AutoDispatchBelowAutograd():
@@ -151,23 +152,34 @@ class ConvtuneConvolution(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), plan, is_recorded = ctx.saved_tensors, ctx.plan, torch.is_grad_enabled()
-        usual = not (is_recorded or is_dynamo_compiling()) and plan.usual_backward
-        if usual and (gradients := usual(gradient, input, weight, ctx.needs_input_grad)):
-            return *gradients, None
-        tensors, wanted = (gradient, input, weight), [*ctx.needs_input_grad[:3]]
-        is_traced = torch.compiler.is_compiling()
-        # Only torch's gradients can be differentiated again, or batched by autograd's own vmap.
-        if is_recorded or not (is_traced or torch._C._has_storage(gradient)):
-            gradients = fallback.backward(*tensors, plan.geometry, wanted)
-        elif is_traced or not modes.is_ordinary(*tensors):
-            found = iter(convolution_backward(*tensors, wanted, *plan.geometry))
-            gradients = [next(found) if is_wanted else None for is_wanted in wanted]
-        else:
-            forward_plan = plan if isinstance(plan, plans.Plan) else None
-            gradients = plans.backward(*tensors, plan.geometry, wanted, forward_plan)
-        return *gradients, None
+        return *_gradients(ctx.plan, (gradient, *ctx.saved_tensors), ctx.needs_input_grad), None
 
 
-# The Python layer round `apply` serves only torch.func, whose calls never come this far.
+def _gradients(plan: Any, tensors: tuple[Any, Any, Any], needed: Sequence[bool]) -> Gradients:
+    wanted, is_traced = [*needed[:3]], torch.compiler.is_compiling()
+    # Only torch's gradients can be differentiated again, or batched by autograd's own vmap.
+    if is_grad_enabled() or not (is_traced or torch._C._has_storage(tensors[0])):
+        return fallback.backward(*tensors, plan.geometry, wanted)
+    if is_traced or not modes.is_ordinary(*tensors):
+        found = iter(convolution_backward(*tensors, wanted, *plan.geometry))
+        return [next(found) if is_wanted else None for is_wanted in wanted]
+    forward_plan = plan if isinstance(plan, plans.Plan) else None
+    return plans.backward(*tensors, plan.geometry, wanted, forward_plan)
+
+
+def _eager_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Skips the lookup for a pass like the plan's first. Dynamo traces `backward` instead."""
+    (input, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+    usual = ctx.plan.usual_backward
+    if usual and not (is_grad_enabled() or switched_off or forward_ad._current_level >= 0):
+        plan, matches, tf32 = usual
+        if matches(gradient, input, weight) and (not tf32 or tf32 == tf32_settings()):
+            of_input, of_weight, of_bias = plan.backward(gradient, input, weight, needed)
+            return of_input, of_weight, of_bias, None
+    return *_gradients(ctx.plan, (gradient, input, weight), needed), None
+
+
+# Both skip a layer of torch's Python. That round `apply` serves only torch.func, whose calls never
+# come this far, and the node's only looks for `backward`.
 differentiable = super(torch.autograd.Function, ConvtuneConvolution).apply
+ConvtuneConvolution._backward_cls.apply = _eager_backward

@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad
 
 from convtune.core.errors import UnavailableError
 from convtune.core.tensors import has_plain_memory
@@ -24,14 +23,22 @@ from convtune.torch.geometry import (
     with_bias,
 )
 from convtune.torch.kernels import TensorKernel, tensor_view
-from convtune.torch.modes import is_deterministic, switched_off
+from convtune.torch.modes import Settings, settings_reader, switched_off
 from convtune.torch.selection import device_of
 
 _MAX_SHAPES, _MAX_PLANS_OF_A_SHAPE = 1 << 14, 32
 
 Kernel = Callable[..., Tensor]
-UsualBackward = Callable[[Tensor, Tensor, Tensor, Sequence[bool]], Gradients | None]
-"""A backward pass like the first that followed a plan's forward pass. It gives None for others."""
+
+
+class UsualBackward(NamedTuple):
+    """The first backward pass that followed a plan's forward pass."""
+
+    plan: "Plan"
+    matches: Callable[..., bool]
+    """The guard on the gradient, the input and the weight."""
+    tf32: object
+    """The settings, if they matter."""
 
 
 class Plan:
@@ -52,9 +59,12 @@ class Plan:
         self._output_shape, self._fuses_bias = output_shape, fuses_bias
         self.has_kernels = any(kernels)
         self.for_output, self._for_input, self._for_weight = kernels
+        self._leaves_gradients = not all(kernels[1:])
         self.tallies = [each.counter for each in decisions]
         self.matches: Callable[..., bool] | None = None
         """The guard on the tensors that it was made for."""
+        self.read_settings: Callable[[], Settings] = tuple
+        self.settings: Settings = ()
         self.usual_backward: UsualBackward | None = None
         self._bias_shape = (-1, *[1] * len(geometry.stride))
         self._all_but_channels = (0, *range(2, len(geometry.stride) + 2))
@@ -77,44 +87,40 @@ class Plan:
         self, gradient: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> Gradients:
         """The gradient must have the plan's layout."""
-        self.tallies[1].calls += wanted[0]
-        self.tallies[2].calls += wanted[1]
-        for_input = self._for_input if wanted[0] else None
-        for_weight = self._for_weight if wanted[1] else None
-        theirs = (wanted[0] and not for_input, wanted[1] and not for_weight, False)
-        gradients: Gradients = [None, None, None]
-        if theirs[0] or theirs[1]:
-            gradients = fallback.backward(gradient, input, weight, self.geometry, theirs)
-            for index, each in enumerate(gradients):
-                if each is not None:
-                    gradients[index] = each.contiguous(memory_format=self.layout)
-        if for_input:
-            gradients[0] = for_input(gradient, weight)
-        if for_weight:
-            gradients[1] = for_weight(gradient, input)
-        if wanted[2]:
-            gradients[2] = gradient.sum(self._all_but_channels, dtype=gradient.dtype)
-        return gradients
+        wants_input, wants_weight = wanted[0], wanted[1]
+        self.tallies[1].calls += wants_input
+        self.tallies[2].calls += wants_weight
+        of_input = of_weight = None
+        if self._leaves_gradients:
+            of_input, of_weight = self._torchs_gradients(gradient, input, weight, wanted)
+        if wants_input and self._for_input:
+            of_input = self._for_input(gradient, weight)
+        if wants_weight and self._for_weight:
+            of_weight = self._for_weight(gradient, input)
+        of_bias = gradient.sum(self._all_but_channels, dtype=gradient.dtype) if wanted[2] else None
+        return [of_input, of_weight, of_bias]
+
+    def _torchs_gradients(
+        self, gradient: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
+    ) -> Gradients:
+        theirs = wanted[0] and not self._for_input, wanted[1] and not self._for_weight, False
+        if not any(theirs):
+            return [None, None]
+        found = fallback.backward(gradient, input, weight, self.geometry, theirs)[:2]
+        return [
+            None if each is None else each.contiguous(memory_format=self.layout) for each in found
+        ]
 
 
 def plan_for(
     input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, autocast: Any = None
 ) -> Plan | None:
     """The plan of a batched call, or None if it amounts to no problem."""
-    is_cuda = input.is_cuda
-    is_capturing = is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+    read_settings = settings_reader(input.is_cuda, input.dtype, bool(autocast))
+    settings = read_settings()
+    is_capturing = input.is_cuda and settings[0]
     try:
-        key = (
-            input.shape,
-            weight.shape,
-            bias is None,
-            geometry,
-            autocast,
-            (input.dtype is torch.float32 and tf32_settings())
-            if is_cuda
-            else torch.get_num_threads(),
-            is_deterministic(),
-        )
+        key = input.shape, weight.shape, bias is None, geometry, settings
     except RuntimeError:  # A nested tensor has no shape.
         return None
     tensors = (input, weight) if bias is None else (input, weight, bias)
@@ -134,7 +140,7 @@ def plan_for(
     plan = _make_plan(input, weight, bias, geometry, autocast)
     matches = _guard(tensors)
     if plan:
-        plan.matches = matches
+        plan.matches, plan.read_settings, plan.settings = matches, read_settings, settings
     plans[key] = [(matches, plan), *known][:_MAX_PLANS_OF_A_SHAPE]
     return plan
 
@@ -160,27 +166,18 @@ def backward(
             laid_out = gradient.contiguous(memory_format=plan.layout)
             is_first = forward_plan and not forward_plan.usual_backward
             if forward_plan and is_first and laid_out is gradient and not modes.is_capturing():
-                forward_plan.usual_backward = _usual_backward(plan, gradient, input, weight)
+                tf32 = input.is_cuda and plan.dtype is torch.float32 and tf32_settings()
+                matches = _guard((gradient, input, weight))
+                forward_plan.usual_backward = UsualBackward(plan, matches, tf32)
             return plan.backward(laid_out, input, weight, wanted)
     return fallback.laid_out_backward(gradient, input, weight, geometry, wanted)
 
 
-def _usual_backward(plan: Plan, *tensors: Tensor) -> UsualBackward:
-    """Dispatch modes and transforms show in the dispatch keys, which the guard compares."""
-    matches = _guard(tensors)
-    tf32 = tensors[0].is_cuda and plan.dtype is torch.float32 and tf32_settings()
-
-    def run(gradient: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Any:
-        if switched_off or forward_ad._current_level >= 0 or (tf32 and tf32 != tf32_settings()):
-            return None
-        is_usual = matches(gradient, input, weight)
-        return plan.backward(gradient, input, weight, wanted) if is_usual else None
-
-    return run
-
-
 def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Dynamo's: each tensor's class, dispatch keys, type, device, sizes and strides."""
+    """Dynamo's: each tensor's class, type, device, sizes, strides and dispatch keys.
+
+    Autocast, dispatch modes, transforms and tracers show in those keys.
+    """
     guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guard.check
 

@@ -54,9 +54,7 @@ class _ConvForward(_Method):
 
     def __call__(self, input: Any, weight: Any, bias: Any) -> Any:
         layer: Any = self._module()
-        is_simple = layer.padding_mode == "zeros" and not layer._convtune_only_in_graphs
-        is_eager = is_simple and not is_dynamo_compiling()
-        if not (plan := is_eager and self._shortcut.plan(layer, input, weight, bias)):
+        if is_dynamo_compiling() or not (plan := self._shortcut.plan(layer, input, weight, bias)):
             return self._function(layer, input, weight, bias)
         output = functional.run_plan(plan, input, weight, bias)
         return type(layer)._conv_forward(layer, input, weight, bias) if output is None else output

@@ -3,22 +3,20 @@
 In a model the interpreter runs with cold caches, and the usual way costs as much as a launch.
 """
 
+from operator import attrgetter
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch._C import (
-    _get_cudnn_deterministic,
-    _get_deterministic_algorithms,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-)
+from torch._C import _is_torch_function_mode_enabled
 from torch.autograd import forward_ad
 
 from convtune.torch.decisions import decider
-from convtune.torch.geometry import autocast_dtype, read_geometry_once, tf32_settings
+from convtune.torch.geometry import autocast_dtype, read_geometry_once
 from convtune.torch.modes import is_capturing, is_ordinary, switched_off
 from convtune.torch.plans import Plan, plan_for
+
+_options_of = attrgetter(
+    "stride", "padding", "dilation", "groups", "padding_mode", "_convtune_only_in_graphs"
+)
 
 
 class Shortcut:
@@ -31,35 +29,24 @@ class Shortcut:
         """For a stock layer that is not transposed. None if the call must go the usual way."""
         if switched_off or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0:
             return None
-        options = layer.stride, layer.padding, layer.dilation, layer.groups, bias is None
-        plans, last_options, settings, plan = self._last
-        if plans is decider.plans and options == last_options:
-            # Dispatch modes, transforms and tracers show in the keys that the guard compares.
-            fits = (
-                plan.matches(input, weight) if bias is None else plan.matches(input, weight, bias)
-            )
-            if fits and settings == _settings(input):
+        options, lacks_bias = _options_of(layer), bias is None
+        plans, last_options, lacked_bias, plan = self._last
+        if plans is decider.plans and options == last_options and lacks_bias is lacked_bias:
+            fits = plan.matches(input, weight) if lacks_bias else plan.matches(input, weight, bias)
+            if fits and plan.read_settings() == plan.settings:
                 return plan  # type: ignore[no-any-return]
+        stride, padding, dilation, groups, padding_mode, only_in_graphs = options
+        if padding_mode != "zeros" or only_in_graphs:
+            return None
         if not is_ordinary(input, weight, bias) or is_capturing():
             return None
         rank, plans = len(layer.kernel_size), decider.plans
         try:
-            geometry = read_geometry_once(rank, False, *options[:3], 0, layer.groups)
+            geometry = read_geometry_once(rank, False, stride, padding, dilation, 0, groups)
         except TypeError:  # A list, which could also change unnoticed.
             return None
         if not geometry or input.dim() != rank + 2:
             return None
         if found := plan_for(input, weight, bias, geometry, autocast_dtype(input)):
-            self._last = plans, options, _settings(input), found
+            self._last = plans, options, lacks_bias, found
         return found
-
-
-def _settings(input: Tensor) -> tuple[Any, ...]:
-    """Those on which `plan_for` depends."""
-    is_cuda = input.is_cuda
-    return (
-        torch._C._cuda_isCurrentStreamCapturing() if is_cuda else torch.get_num_threads(),
-        is_cuda and input.dtype is torch.float32 and tf32_settings(),
-        _is_any_autocast_enabled() and autocast_dtype(input),
-        _get_deterministic_algorithms() or _get_cudnn_deterministic(),
-    )

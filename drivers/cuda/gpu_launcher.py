@@ -34,13 +34,16 @@ _L2_PROMOTION_128B = 2
 _RELAXED_CAPTURE = 2
 _ERROR_LOG, _ERROR_LOG_SIZE = 5, 6
 _INVALID_VALUE = 1
+_WRONG_CONTEXT = (201, 400)
 _BAD_IMAGE = (200, 209, 218, 222, 300)
 _TENSOR_MAP_TYPES = {"i8": 0, "fp8": 0, "bf8": 0, "i32": 3, "fp16": 6, "fp32": 7, "bf16": 9}
 _VALUE_TYPES = {"i1": c_bool, "i32": c_int32, "i64": c_int64, "fp32": c_float}
-_TENSOR_MAP_BYTES, _POINTER_BYTES = 128, 8
-_MAX_DESCRIPTORS_KEPT = 64
+_TENSOR_MAP_BYTES, _SCALAR_BYTES = 128, 8
 _LOG_BYTES = 4096
 _MAPPINGS = Path("/proc/self/maps")
+
+_keeping = functools.lru_cache(maxsize=64)
+"""A model comes back to the same few addresses and streams at every step."""
 
 Enqueue = Callable[[int], None]
 """Enqueues a launch on a stream. Its addresses were fixed beforehand."""
@@ -149,7 +152,7 @@ class _Context:
 
 
 class Parameters:
-    """A kernel's parameter block. All that depends on an address lies together, in `memory`."""
+    """A kernel's parameters. They lie together, so that one copy fixes them for a launch."""
 
     def __init__(self, parameters: Sequence[Mapping[str, Any]]) -> None:
         self.values: list[Any] = []
@@ -157,29 +160,32 @@ class Parameters:
         self._descriptors: list[tuple[Any, str, Callable[[int], bytes]]] = []
         kinds = [each["kind"] for each in parameters]
         descriptor_bytes = _TENSOR_MAP_BYTES * kinds.count("tensor_map")
-        self.memory = _aligned(descriptor_bytes + _POINTER_BYTES * kinds.count("pointer"))
-        for each in parameters:
+        self._memory = _aligned(descriptor_bytes + _SCALAR_BYTES * len(parameters))
+        for nth, each in enumerate(parameters):
+            place = self._memory, descriptor_bytes + _SCALAR_BYTES * nth
             if each["kind"] == "value":
-                self.values.append(_VALUE_TYPES[each["type"]](each["value"]))
+                self.values.append(_VALUE_TYPES[each["type"]].from_buffer(*place))
+                self.values[-1].value = each["value"]
             elif each["kind"] == "pointer":
-                start = descriptor_bytes + _POINTER_BYTES * len(self._pointers)
-                self.values.append(pointer := c_void_p.from_buffer(self.memory, start))
+                self.values.append(pointer := c_void_p.from_buffer(*place))
                 self._pointers.append((pointer, each["buffer"], each["offset"]))
             else:
                 self._add_descriptor(each)
-        self.block = (c_void_p * len(self.values))(*map(ctypes.addressof, self.values))
+        start = ctypes.addressof(self._memory)
+        offsets = [ctypes.addressof(each) - start for each in self.values]
+        self._block_of = _keeping(functools.partial(_parameter_block, offsets))
 
-    def encode(self, addresses: Mapping[str, int]) -> bytes:
-        """What `memory` must hold for a launch on the buffers at these addresses."""
+    def encode(self, addresses: Mapping[str, int]) -> Any:
+        """The parameter block for a launch on the buffers at these addresses."""
         for pointer, buffer, byte_offset in self._pointers:
             pointer.value = addresses[buffer] + byte_offset
         for descriptor, buffer, encode in self._descriptors:
             descriptor.raw = encode(addresses[buffer])
-        return self.memory.raw
+        return self._block_of(self._memory.raw)
 
     def _add_descriptor(self, view: Mapping[str, Any]) -> None:
         start = _TENSOR_MAP_BYTES * len(self._descriptors)
-        descriptor = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(self.memory, start)
+        descriptor = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(self._memory, start)
         self.values.append(descriptor)
 
         data_type, itemsize = _TENSOR_MAP_TYPES[view["dtype"]], view["itemsize"]
@@ -196,8 +202,7 @@ class Parameters:
         no_interleave = zero_fill = 0
         modes = (no_interleave, view["swizzle"], _L2_PROMOTION_128B, zero_fill)
 
-        # A model's tensors come back to the same few addresses at every step.
-        @functools.lru_cache(maxsize=_MAX_DESCRIPTORS_KEPT)
+        @_keeping
         def encode(address: int) -> bytes:
             base = c_void_p(address + view["offset"] * itemsize)
             call = _library("cuda")
@@ -228,12 +233,11 @@ class Launcher:
         self._context = _Context(metadata["backend"], device)
         self._call = self._context.call
         self._parameters = Parameters(parameters)
-        self._config = _launch_config(metadata, grid)
+        self._config_on = _keeping(functools.partial(_launch_config, metadata, grid))
         self._function = c_void_p()
         # Looked up once, since a model launches hundreds of kernels in each step.
         self._launch_name = "LaunchKernelEx" if self._call.is_cuda else "ModuleLaunchKernel"
         self._launch = self._call.function(self._launch_name)
-        self._launch_arguments = byref(self._config), self._function, self._parameters.block, None
         with self._context.entered(), self._context.beside_a_capture():
             module = self._load_module(image)
             unload = weakref.finalize(self, self._call.function("ModuleUnload"), module)
@@ -257,21 +261,27 @@ class Launcher:
         self.bind(addresses)(stream)
 
     def bind(self, addresses: Mapping[str, int]) -> Enqueue:
-        encoded = self._context.run(self._parameters.encode, addresses)
-        return functools.partial(self._context.run, self._enqueue, encoded)
+        block = self._context.run(self._parameters.encode, addresses)
+        if not self._call.is_cuda:
+            return functools.partial(self._context.run, self._enqueue, block)
+        launch, function, config_on = self._launch, self._function, self._config_on
 
-    def _enqueue(self, encoded: bytes, stream: int) -> None:
-        self._parameters.memory.raw = encoded
-        config = self._config
+        def enqueue(stream: int) -> None:
+            # CUDA refuses a launch from another context, which spares each call the question.
+            if status := launch(config_on(stream), function, block, None):
+                if status not in _WRONG_CONTEXT:
+                    raise self._call.error(self._launch_name, status)
+                self._context.run(self._enqueue, block, stream)
+
+        return enqueue
+
+    def _enqueue(self, block: Any, stream: int) -> None:
         if self._call.is_cuda:
-            config.stream = stream
-            status = self._launch(*self._launch_arguments)
+            self._call(self._launch_name, self._config_on(stream), self._function, block, None)
         else:
+            config = self._config_on(stream)._obj
             sizes = (*config.grid, *config.block, config.shared_bytes)
-            block = self._parameters.block
-            status = self._launch(self._function, *sizes, c_void_p(stream), block, None)
-        if status:
-            raise self._call.error(self._launch_name, status)
+            self._call(self._launch_name, self._function, *sizes, c_void_p(stream), block, None)
 
     def _load_module(self, image: bytes) -> c_void_p:
         module = c_void_p()
@@ -318,7 +328,17 @@ def _aligned(nbytes: int) -> "ctypes.Array[ctypes.c_char]":
     return (ctypes.c_char * nbytes).from_buffer(storage, padding)
 
 
-def _launch_config(metadata: Mapping[str, Any], grid: Sequence[int]) -> _LaunchConfig:
+def _parameter_block(offsets: Sequence[int], values: bytes) -> Any:
+    """A reference to a pointer for each parameter, with a copy of their values behind those."""
+    block = (c_uint64 * (len(offsets) + len(values) // _SCALAR_BYTES))()
+    start = ctypes.addressof(block) + len(offsets) * _SCALAR_BYTES
+    ctypes.memmove(start, values, len(values))
+    block[: len(offsets)] = [start + each for each in offsets]
+    return byref(block)
+
+
+def _launch_config(metadata: Mapping[str, Any], grid: Sequence[int], stream: int) -> Any:
+    """A reference to it."""
     cluster = metadata["cluster"]
     wanted = {
         _PROGRAMMATIC_STREAM_SERIALIZATION: (1,) if metadata["dependent_launch"] else (),
@@ -327,10 +347,12 @@ def _launch_config(metadata: Mapping[str, Any], grid: Sequence[int]) -> _LaunchC
     }
     attributes = [_LaunchAttribute(key, value) for key, value in wanted.items() if value]
     blocks = (grid[0] * cluster, *grid[1:], 1, 1)[:3]
-    return _LaunchConfig(
+    config = _LaunchConfig(
         grid=blocks,
         block=tuple(metadata.get("block") or (metadata["threads"], 1, 1)),
         shared_bytes=metadata["shared"],
+        stream=stream,
         attributes=(_LaunchAttribute * len(attributes))(*attributes),
         attribute_count=len(attributes),
     )
+    return byref(config)

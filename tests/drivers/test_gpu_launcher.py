@@ -45,7 +45,7 @@ def test_a_launch_has_its_sizes_stream_and_arguments(cuda):
     launcher = gpu_launcher.Launcher(CODE.image, CODE.metadata, parameters, (5, 6))
     launcher({"y": 2**40}, 9)
     config, _, block, _ = cuda.calls["cuLaunchKernelEx"]
-    config = config._obj
+    config, block = config._obj, block._obj
     assert (list(config.grid), list(config.block)) == ([5, 6, 1], [32, 2, 1])
     assert (config.shared_bytes, config.stream) == (48, 9)
     assert ctypes.c_uint64.from_address(block[0]).value == 2**40
@@ -63,23 +63,36 @@ def test_each_binding_keeps_its_own_pointers_and_tensor_maps(cuda):
     launcher = gpu_launcher.Launcher(CODE.image, CODE.metadata, parameters, (1,))
     bound = {at: launcher.bind({"x": at, "w": 2 * at, "y": 3 * at}) for at in (2**40, 2**41)}
     for at in [*bound] * 2:
-        bound[at](0)
-        block = cuda.calls["cuLaunchKernelEx"][2]
-        found = [ctypes.c_uint64.from_address(each).value for each in block]
+        bound[at](at)
+        config, _, block, _ = cuda.calls["cuLaunchKernelEx"]
+        assert config._obj.stream == at
+        block = block._obj
+        found = [ctypes.c_uint64.from_address(each).value for each in block[:4]]
         assert found == [3 * at + 4, at, 7, 2 * at + 16]
 
 
-def test_the_context_is_entered_only_where_another_is_current(cuda):
+@pytest.mark.parametrize("refusal", [201, 400])
+def test_a_launch_that_is_refused_in_the_threads_context_is_made_in_ours(cuda, refusal):
     def setting(handle):
-        return lambda context, *rest: setattr(context._obj, "value", handle[0])
+        return lambda context, *rest: setattr(context._obj, "value", handle)
 
-    cuda.cuDevicePrimaryCtxRetain, cuda.cuCtxGetCurrent = setting([5]), setting(current := [5])
+    def launch(*arguments):
+        seen.append(list(cuda.calls))
+        return statuses.pop(0)
+
+    cuda.cuDevicePrimaryCtxRetain, cuda.cuCtxGetCurrent = setting(5), setting(6)
+    cuda.cuLaunchKernelEx = launch
     enqueue = gpu_launcher.Launcher(CODE.image, CODE.metadata, [], (1,)).bind({})
-    entered = ["cuCtxPushCurrent_v2", "cuLaunchKernelEx", "cuCtxPopCurrent_v2"]
-    for current[0], expected in (5, ["cuLaunchKernelEx"]), (6, entered), (None, entered):
-        cuda.calls.clear()
-        enqueue(0)
-        assert list(cuda.calls) == expected
+    seen, statuses = [], [0, refusal, 0, refusal, refusal, 700]
+    cuda.calls.clear()
+    enqueue(0)
+    enqueue(0)
+    assert seen == [[], [], ["cuCtxPushCurrent_v2"]]
+    assert "cuCtxPopCurrent_v2" in cuda.calls
+    for _ in range(2):
+        with pytest.raises(gpu_launcher.DeviceError, match="cuLaunchKernelEx"):
+            enqueue(0)
+    assert not statuses
 
 
 def test_a_fill_is_a_memset_on_the_stream(cuda):

@@ -1,4 +1,5 @@
 import copy
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -235,6 +236,30 @@ def test_a_thread_that_has_no_context_launches():
     output = torch.empty_like(expected, memory_format=torch.channels_last)
     with ThreadPoolExecutor(1) as pool:
         assert_same(pool.submit(convolve, input, weight, output).result(), expected)
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="it calls CUDA's driver library")
+@pytest.mark.parametrize("stream", ["default_stream", "Stream"])
+def test_a_launch_keeps_its_place_on_the_stream_while_another_context_is_current(stream):
+    convolve = convtune.load(f"convfp16 {LAYER} -F 1")
+    input, weight = (each.detach() for each in layer())
+    expected = exactly(F.conv2d, input, weight, padding=1)[0].detach()
+    output = torch.empty_like(expected, memory_format=torch.channels_last)
+    cuda, other, late = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), torch.zeros_like(input)
+    assert cuda.cuCtxCreate_v2(ctypes.byref(other), 0, 0) == 0
+    cuda.cuCtxPopCurrent_v2(None)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(getattr(torch.cuda, stream)()):
+        convolve(late, weight, output)
+        torch.cuda._sleep(10**8)
+        late.copy_(input)
+        assert cuda.cuCtxPushCurrent_v2(other) == 0
+        try:
+            convolve(late, weight, output)
+        finally:
+            cuda.cuCtxPopCurrent_v2(None)
+        assert_same(output, expected)
+    cuda.cuCtxDestroy_v2(other)
 
 
 def test_data_parallel_layers_are_found():

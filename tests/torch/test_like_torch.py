@@ -132,6 +132,13 @@ def test_they_stay_torchs_after_a_usual_call(use, pair, images):
 
 
 @pytest.mark.parametrize("pair", ["eager"], indirect=True)
+def test_each_call_follows_the_autocast_of_its_moment(pair, images):
+    for dtype in (torch.bfloat16, torch.float16, None, torch.float16) * 2:
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            assert_same(*(each(images) for each in pair))
+
+
+@pytest.mark.parametrize("pair", ["eager"], indirect=True)
 def test_a_usual_backward_pass_is_not_looked_up_again(pair, images, calls, monkeypatch):
     def gradients(model, context=contextlib.nullcontext):
         output = model(images)
