@@ -118,7 +118,7 @@ def _chunk_cycles(problem: Problem, plan: Plan, rates: Rates) -> float:
     steps = rates.chunk_moments if plan.pipeline.takes_moments else 0
     if plan.partials == 1 and _EXPONENTIAL_STEPS.intersection(problem.epilogue):
         steps += rates.chunk_exponentials
-    return rates.chunk + steps * plan.pipeline.store_columns / 64
+    return rates.chunk / plan.pipeline.buffer_parts + steps * plan.pipeline.store_columns / 64
 
 
 def _stages_of_busiest(problem: Problem, plan: Plan, tiles: int) -> float:

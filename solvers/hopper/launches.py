@@ -4,19 +4,22 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from convtune.core.launches import Argument, Jit, Kernel, Launch, TensorMap
+from convtune.core.dtypes import DType
+from convtune.core.launches import Argument, Jit, Kernel, Launch, Pointer, TensorMap, Workspace
 from convtune.core.problem import Direction, Problem, Role
 from convtune.core.target import Target
 from convtune.solvers.hopper.kernels.gemm import DATA, WEIGHTS, hopper_convolution
 from convtune.solvers.hopper.kernels.ptx import rewrite
 from convtune.solvers.hopper.operands import Operands, has_filter_transposed, multiplied_type
-from convtune.solvers.hopper.plan import A_TILE_ROWS, Plan
+from convtune.solvers.hopper.plan import A_TILE_ROWS, COUNTER_BYTES, Plan
 from convtune.solvers.hopper.planning import a_role, b_role, registers_of
 from convtune.solvers.igemm.repair import ALARMS, with_repair
 from convtune.solvers.igemm.statistics import FUSED_SHARES, with_statistics
 from convtune.solvers.shared.arguments import with_optional
 from convtune.solvers.shared.epilogue import Epilogue, with_epilogue
 from convtune.solvers.shared.repack import Pieces, Pointers, with_copies
+
+_COUNTERS = Pointer("counters", DType.I8)
 
 
 class _MapAxis(NamedTuple):
@@ -31,6 +34,9 @@ def build_kernel(problem: Problem, operands: Operands, plan: Plan, target: Targe
     dtype = multiplied_type(problem)
     widened = None if dtype is problem.factor_type else Pieces(1, dtype)
     kernel = with_copies(problem, target, main, operands.packings, plan.partials, widened)
+    if plan.schedule.counters:
+        counters = Workspace(_COUNTERS.dtype, plan.schedule.counters * COUNTER_BYTES)
+        kernel = Kernel(kernel.launches, {**kernel.workspaces, _COUNTERS.buffer: counters})
     if plan.makes_false_nans:
         kernel = with_repair(kernel, problem, target, plan.pipeline.warpgroups)
     return with_statistics(kernel, problem, target, plan.shares)
@@ -100,7 +106,8 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
     launch = with_optional(
         with_epilogue(launch, epilogue, fused), FUSED_SHARES, pipeline.takes_moments
     )
-    return with_optional(launch, ALARMS, plan.makes_false_nans)
+    launch = with_optional(launch, ALARMS, plan.makes_false_nans)
+    return with_optional(launch, _COUNTERS, plan.schedule.counters > 0)
 
 
 def _pixel_axes(operands: Operands, plan: Plan, role: Role, channels: int) -> list[_MapAxis]:

@@ -17,6 +17,9 @@ MAX_ROW_BYTES = 128
 """The widest row that one swizzled TMA instruction can move."""
 MIN_ROW_BYTES = 32
 """The depth of one wgmma."""
+TILES_AHEAD = 3
+"""How many a program may have drawn and not begun, under a dynamic schedule."""
+COUNTER_BYTES = 128
 _MIN_OWNED_COLUMNS = 16
 _PRODUCT_BYTES_PER_CYCLE = 4096
 _FIRST_LAP_PACE = 0.45
@@ -206,9 +209,17 @@ class Pipeline:
         return min(self.a_stages - 1, (self.b_stages - 1) / self.halo.b_tiles)
 
     @property
+    def buffer_parts(self) -> int:
+        """A lone store buffer is used as two halves, so that one fills while the other drains."""
+        is_wide = min(self.owned_columns, *self.b_widths) * self.result_bytes >= MAX_ROW_BYTES
+        has_other_use = "add" in self.operands or self.takes_moments
+        return 2 if self.store_buffers == 1 and is_wide and not has_other_use else 1
+
+    @property
     def store_columns(self) -> int:
         """An A tile's result leaves in chunks of this many columns."""
-        return min(self.owned_columns, *self.b_widths, MAX_ROW_BYTES // self.result_bytes)
+        widest = MAX_ROW_BYTES // self.result_bytes // self.buffer_parts
+        return min(self.owned_columns, *self.b_widths, widest)
 
     @property
     def store_chunks(self) -> int:
@@ -222,7 +233,9 @@ class Pipeline:
     @property
     def staged_chunks(self) -> int:
         """A warpgroup's staging buffers. With `add`, a whole job's worth lands in them first."""
-        return self.store_buffers * (self.job_chunks if "add" in self.operands else 1)
+        return self.store_buffers * (
+            self.job_chunks if "add" in self.operands else self.buffer_parts
+        )
 
     @property
     def chunk_bytes(self) -> int:
@@ -276,6 +289,8 @@ class Schedule:
     programs: int
     rows_first: bool = False
     """Whether tiles are numbered down the rows, and not across the columns."""
+    counters: int = 0
+    """Of a dynamic schedule. With several, each serves the programs of one block of columns."""
 
     @property
     def tiles(self) -> int:

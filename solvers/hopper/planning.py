@@ -25,6 +25,7 @@ from convtune.solvers.hopper.plan import (
     MAX_ROW_BYTES,
     MIN_ROW_BYTES,
     PARTIAL_BYTES,
+    TILES_AHEAD,
     Halo,
     Pipeline,
     Plan,
@@ -88,8 +89,8 @@ class HopperConfig:
     """One of `operands.FOLDS`."""
     cluster: bool = False
     """The splits of a tile are a cluster of blocks, which adds them with no further launch."""
-    waves: int = 1
-    """Programs for each multiprocessor. The card deals further ones to whichever is free."""
+    dynamic: bool = False
+    """Each tile goes to whichever program is free."""
 
     @property
     def reduced_splits(self) -> int:
@@ -168,6 +169,8 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
         raise InvalidConfigError(f"backward data takes strides of at most {_MAX_PHASES}")
     if config.resident and (config.splits > 1 or problem.groups > 1):
         raise InvalidConfigError("a resident filter needs one split and one group")
+    if config.dynamic and "stats" in problem.epilogue:
+        raise InvalidConfigError("dynamic would merge the statistics in another order on each run")
     if config.reduced_splits > 1:
         if config.splits > MAX_CLUSTER_SIZE:
             raise InvalidConfigError(f"a cluster takes at most {MAX_CLUSTER_SIZE} splits")
@@ -278,7 +281,7 @@ def _schedule(
         groups=problem.groups,
         splits=config.splits,
         phases=prod(along.phase_count for along in axes),
-        programs=config.waves * target.compute_units,
+        programs=target.compute_units,
     )
     # A cluster's blocks take one job each.
     programs = (
@@ -289,10 +292,13 @@ def _schedule(
         programs -= programs % schedule.column_blocks
         if not programs:
             raise InvalidConfigError("a resident filter needs a program for each block of columns")
+    counters = (schedule.column_blocks if config.resident else 1) if config.dynamic else 0
+    if counters and schedule.tiles < (TILES_AHEAD + 1) * programs:
+        raise InvalidConfigError(f"dynamic needs {TILES_AHEAD + 1} tiles for each program")
     # Neighbouring programs that read the same lines are served together, so the short side of
     # the grid of tiles goes first.
     rows_first = row_tiles < schedule.column_blocks and not config.resident
-    return replace(schedule, programs=programs, rows_first=rows_first)
+    return replace(schedule, programs=programs, rows_first=rows_first, counters=counters)
 
 
 def _cluster_size(config: HopperConfig, schedule: Schedule, target: Target) -> int:
@@ -300,7 +306,7 @@ def _cluster_size(config: HopperConfig, schedule: Schedule, target: Target) -> i
 
     Behind the launch that adds partial results, they get there anyway.
     """
-    if config.splits > 1:
+    if config.splits > 1 or config.dynamic:
         return config.reduced_splits
     fills_card = target.compute_units // 2 < schedule.programs <= target.compute_units
     return 2 if fills_card and schedule.column_blocks > 1 and schedule.programs % 2 == 0 else 1

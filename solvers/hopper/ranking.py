@@ -28,7 +28,6 @@ BLOCK_NS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 BLOCK_KS = (16, 32, 64, 128)
 MAX_STAGES = 12
 MAX_SPLITS = 256
-WAVES = (1, 16)
 
 _LIST_LENGTH = 24
 _LIKENESS_PENALTY = 1.06
@@ -42,9 +41,11 @@ _PRODUCTS_IN_A_WAIT = 9 * 64 * 128 * 64
 """What a multiprocessor can multiply while a load comes from a busy memory."""
 _MAX_ROUNDS = 3
 _GPC_UNITS = 16
-_MIN_TILES_IN_WAVES = 2.5
-"""For each program, to repay its load of the filter."""
-_PLACE_OF_WAVES = 4
+_DYNAMIC_TWINS = 3
+_MIN_DYNAMIC_TILES = 8
+"""For each program."""
+_MEMORY_BOUND = 256
+"""FLOPs for each byte moved, times the bytes of a factor."""
 # Warpgroups, whether they take turns, and the A tiles of each.
 WARPGROUP_LAYOUTS = (
     *((1, False, a_tiles) for a_tiles in (1, 2, 3, 4)),
@@ -69,38 +70,21 @@ def short_list(problem: Problem, target: Target) -> tuple[HopperConfig, ...]:
         del prices[best]
         likenesses[_shape(best)] += 1
         chosen.append(best)
-    chosen[_PLACE_OF_WAVES:_PLACE_OF_WAVES] = itertools.islice(_in_waves(problem, target), 1)
-    return tuple(chosen[:_LIST_LENGTH])
+    first, others = chosen[:_DYNAMIC_TWINS], chosen[_DYNAMIC_TWINS:]
+    return (*_dynamic_twins(problem, first, target), *first, *others)[:_LIST_LENGTH]
 
 
-def _in_waves(problem: Problem, target: Target) -> Iterator[HopperConfig]:
-    """Small, short-lived blocks for a large pointwise layer, so that none falls behind.
-
-    The cost model cannot see that gain. Each block would leave a share of `stats`.
-    """
-    if problem.taps > 1 or "stats" in problem.epilogue:
+def _dynamic_twins(
+    problem: Problem, configs: list[HopperConfig], target: Target
+) -> Iterator[HopperConfig]:
+    """Where memory is the limit, some multiprocessors fall behind, unseen by the cost model."""
+    if problem.useful_flops * multiplied_type(problem).itemsize > _MEMORY_BOUND * problem.nbytes:
         return
-    block_n = 128 if problem.result.size("C") > 64 else 64
-    for slabs in (2, 1):
-        config = HopperConfig(
-            warpgroups=1,
-            ping_pong=False,
-            slabs=slabs,
-            block_n=block_n,
-            block_k=64,
-            stages=5,
-            store_buffers=2,
-            splits=1,
-            resident=True,
-            halo=False,
-            fold="none",
-            waves=max(WAVES),
-        )
+    for config in configs:
         with contextlib.suppress(InvalidConfigError):
-            plan = make_plan(problem, config, target)
-            is_large = plan.schedule.tiles >= _MIN_TILES_IN_WAVES * plan.schedule.programs
-            if is_large and (half := _in_half_the_memory(plan.pipeline, 3, target)):
-                yield replace(config, stages=half.a_stages)
+            schedule = make_plan(problem, twin := replace(config, dynamic=True), target).schedule
+            if schedule.tiles >= _MIN_DYNAMIC_TILES * schedule.programs:
+                yield twin
 
 
 def _shape(config: HopperConfig) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ class HopperSolver(TypedSolver[HopperConfig]):
         halo=(False, True),
         fold=FOLDS,
         cluster=(False, True),
-        waves=ranking.WAVES,
+        dynamic=(False, True),
     )
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:

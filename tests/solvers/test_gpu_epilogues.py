@@ -89,7 +89,11 @@ def test_hopper_takes_job_after_job(epilogue, store_buffers):
 
 @pytest.mark.parametrize(
     ("direction", "wanted"),
-    [each for each in hopper_cases.FEATURES if each[0] is not Direction.WRW],
+    [
+        (direction, wanted)
+        for direction, wanted in hopper_cases.FEATURES
+        if direction is not Direction.WRW and "dynamic" not in wanted
+    ],
     ids=str,
 )
 def test_hopper_counts_each_pixel_once_in_the_statistics(direction, wanted):

@@ -34,18 +34,18 @@ def _simulated(argument, buffers):
 
 
 def simulate(kernel, buffers, shared_memory, seed=0):
-    """Runs every launch on `buffers`, which are flat arrays by name. Workspaces start as NaN."""
-    buffers = buffers | {
+    """Runs every launch on `buffers`, which are flat arrays by name. Missing workspaces are NaN."""
+    buffers = {
         name: np.full(workspace.nbytes, -1, np.int8).view(numpy_dtype(workspace.dtype))
         for name, workspace in kernel.workspaces.items()
-    }
+    } | buffers
     order = random.Random(seed)
     touched = set()
     for launch in kernel.launches:
-        # It need not wait if an earlier launch has, and it has no buffer in common with those.
+        # It need not wait if it shares no buffer with the launches from the last that did.
         named = {getattr(each, "buffer", None) for each in launch.arguments.values()}
         must_wait = launch.options.get("launch_pdl", False) and (not touched or touched & named)
-        touched |= named
+        touched = named if must_wait else touched | named
         if launch.name in ("repair", "sum_moments", "combine_moments"):
             # These are `igemm`'s, in plain Triton.
             run_programs(launch, buffers, None)
@@ -131,6 +131,10 @@ def _stand_ins(block):
         gather=_gather,
         join=lambda *halves: np.stack(halves, axis=-1).view(Block),
         sum=lambda values, axis: _as_value(np.sum(values, axis)),
+        num_warps=lambda: block.role.warps,
+        pointer_type=lambda dtype: dtype,
+        atomic_add=block.atomic_add,
+        atomic_cas=block.atomic_cas,
         load=block.load,
         store=block.store,
         allocate_shared_memory=block.allocate_shared_memory,

@@ -160,6 +160,17 @@ class ThreadBlock:
         self._touch_memory()
         pointers.store(values, mask)
 
+    def atomic_add(self, pointer, value, sem):
+        return self._atomically(pointer, lambda found: found + value)
+
+    def atomic_cas(self, pointer, expected, value, sem):
+        return self._atomically(pointer, lambda found: value if found == expected else found)
+
+    def _atomically(self, pointer, change):
+        self._touch_memory()
+        self.pause_until(lambda: True)
+        return pointer.exchange(change)
+
     def tma_load(self, descriptor, corner, barrier, buffer):
         values = self.load(*descriptor.box_at(corner), other=0)
         buffer.store(poison(buffer.dtype))

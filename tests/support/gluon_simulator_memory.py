@@ -83,6 +83,15 @@ class Pointers:
     def __add__(self, offsets):
         return Pointers(self.memory, self.offsets + offsets)
 
+    def to(self, pointer_type):
+        return Pointers(self.memory[self.offsets :].view(pointer_type))
+
+    def exchange(self, change):
+        """An atomic operation on one value."""
+        found = int(self.memory[self.offsets])
+        self.memory[self.offsets] = change(found)
+        return Scalar(found)
+
     def permute(self, *order):
         return Pointers(self.memory, self.offsets.transpose(order))
 

@@ -1,13 +1,13 @@
 """A warpgroup's work, the same in every direction: multiply what arrives, and store the result."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from convtune.solvers.hopper.kernels.jobs import count_turns, job_of_turn
+from convtune.solvers.hopper.kernels.jobs import job_of_turn
 from convtune.solvers.hopper.kernels.ptx import join_cluster
 from convtune.solvers.hopper.kernels.reduction import owned_part, reduce_splits
 from convtune.solvers.hopper.kernels.ring import Ring, release_previous, wait_until_full
@@ -19,6 +19,7 @@ from convtune.solvers.hopper.kernels.storing import (
     store_sums,
     tile_layout,
 )
+from convtune.solvers.hopper.kernels.turns import Turn, first_turn, next_turn
 from convtune.solvers.hopper.plan import A_TILE_ROWS
 from convtune.solvers.shared.epilogue_staging import stage_per_channel
 from convtune.solvers.shared.gluon import (
@@ -29,6 +30,14 @@ from convtune.solvers.shared.gluon import (
 from convtune.solvers.shared.overlap import follow_previous_launch
 
 _ROWS = gl.constexpr(A_TILE_ROWS)
+
+
+class Gate(NamedTuple):
+    """At one step of a job, a warpgroup waits until the one before has started all its products."""
+
+    barrier: gl.shared_memory_descriptor
+    parity: gl.tensor
+    step: gl.tensor
 
 
 @gluon.jit
@@ -44,6 +53,7 @@ def consume(
     staging: Staging,
     inbox: gl.shared_memory_descriptor,
     order_barriers: gl.shared_memory_descriptor,
+    dealt: Ring,
     tiles: gl.tensor,
     plan: gl.constexpr,
     epilogue: gl.constexpr,
@@ -52,38 +62,30 @@ def consume(
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
     team: gl.constexpr = warpgroup % pipeline.teams
-    turns = count_turns(tiles, plan)
+    turn = first_turn(tiles, plan)
     if pipeline.reduced_splits > 1:
         join_cluster()
     follow_previous_launch()
     stage = 0
     checksum = gl.to_tensor(0.0)
     moments = start_share(pipeline)
-    for turn in range(turns):
+    while turn.number < turn.end:
         job = job_of_turn(turn, plan)
-        end = stage + direction.count_stages(job, plan)
+        stages = direction.count_stages(job, plan)
         if pipeline.reduced_splits > 1:
             job = owned_part(job, plan)
-        if turn % pipeline.teams == team:
-            own_turn = turn // pipeline.teams
+        if turn.number % pipeline.teams == team:
+            own_turn = turn.number // pipeline.teams
             # The epilogue's operands travel while the products run.
             scales = fetch_columns(scale, job, plan, epilogue)
             biases = fetch_columns(bias, job, plan, epilogue)
             if add is not None:
                 fetch_add(add, staging, job, own_turn, plan, direction, warpgroup)
-            if pipeline.teams == 2:
-                # Team 0 goes first: it starts on the parity that a new barrier has passed.
-                mbarrier.wait(order_barriers.index(team), (own_turn + 1 - team) & 1)
-            is_last = turn == turns - 1
-            gate = gl.where(is_last, gl.maximum(end - pipeline.staggered_stages, stage), -1)
-            sums = _multiply(a_ring, b_ring, order_barriers, stage, gate, end, pipeline, warpgroup)
-            if pipeline.staggered_stages > 0 and warpgroup + 1 < pipeline.warpgroups:
-                mbarrier.arrive(order_barriers.index(warpgroup + 1), pred=is_last)
-            if pipeline.teams == 2:
-                sync_threads()
-                mbarrier.arrive(order_barriers.index(1 - team))
+            gate = _gate(order_barriers, turn, stages, pipeline, warpgroup)
+            sums = _multiply(a_ring, b_ring, gate, stage, stages, pipeline, warpgroup)
+            _open_next_gate(order_barriers, turn, pipeline, warpgroup)
             sums = wait_for_products(sums, 0)
-            _release_previous(a_ring, b_ring, end, 0, end > stage, pipeline)
+            _release_previous(a_ring, b_ring, stage + stages, 0, stages > 0, pipeline)
             stage_per_channel(scale, scales, staging.per_channel, 2 * warpgroup)
             stage_per_channel(bias, biases, staging.per_channel, 2 * warpgroup + 1)
             if pipeline.reduced_splits > 1:
@@ -111,9 +113,11 @@ def consume(
             if alarms is not None:
                 for a_tile in gl.static_range(len(sums)):
                     checksum += gl.sum(gl.sum(sums[a_tile], axis=1), axis=0)
-        stage = end
+        stage += stages
+        turn = next_turn(turn, dealt, tiles, plan)
     if shares is not None and plan.schedule.keeps_columns:
-        end_share(shares, moments, job_of_turn(0, plan), plan, epilogue, warpgroup)
+        first_job = job_of_turn(first_turn(tiles, plan), plan)
+        end_share(shares, moments, first_job, plan, epilogue, warpgroup)
     if alarms is not None:
         alarm = alarms + gl.program_id(0) * pipeline.warpgroups + warpgroup
         gl.store(alarm, (checksum != checksum).to(gl.int8))
@@ -121,20 +125,52 @@ def consume(
 
 
 @gluon.jit
+def _gate(
+    order_barriers: gl.shared_memory_descriptor,
+    turn: Turn,
+    stages: gl.tensor,
+    pipeline: gl.constexpr,
+    warpgroup: gl.constexpr,
+) -> Gate:
+    """Teams take every job in turn, and a team's warpgroups the last stages of its last."""
+    barrier = order_barriers.index(warpgroup)
+    if pipeline.teams == 2:
+        # Team 0 goes first: it starts on the parity that a new barrier has passed.
+        gate = Gate(barrier, (turn.number // 2 + 1 - warpgroup) & 1, gl.to_tensor(0))
+        mbarrier.wait(barrier, gate.parity, pred=stages == 0)
+    else:
+        step = gl.maximum(stages - pipeline.staggered_stages, 0)
+        gate = Gate(barrier, gl.to_tensor(0), gl.where(turn.number == turn.end - 1, step, -1))
+    return gate
+
+
+@gluon.jit
+def _open_next_gate(
+    order_barriers: gl.shared_memory_descriptor,
+    turn: Turn,
+    pipeline: gl.constexpr,
+    warpgroup: gl.constexpr,
+) -> None:
+    if pipeline.teams == 2:
+        sync_threads()
+        mbarrier.arrive(order_barriers.index(1 - warpgroup))
+    elif pipeline.staggered_stages > 0 and warpgroup + 1 < pipeline.warpgroups:
+        mbarrier.arrive(order_barriers.index(warpgroup + 1), pred=turn.number == turn.end - 1)
+
+
+@gluon.jit
 def _multiply(
     a_ring: Ring,
     b_ring: Ring,
-    order_barriers: gl.shared_memory_descriptor,
+    gate: Gate,
     start: gl.tensor,
-    gate: gl.tensor,
-    end: gl.tensor,
+    stages: gl.tensor,
     pipeline: gl.constexpr,
     warpgroup: gl.constexpr,
 ) -> Any:
     """Starts the products of a range of stages. The last B tile's are left running.
 
-    There is a sum for each A tile and each part of the B tile. Stage `gate` waits until the
-    warpgroup before this one has started all its own.
+    There is a sum for each A tile and each part of the B tile.
     """
     own_a_tile: gl.constexpr = warpgroup // pipeline.teams * pipeline.a_tiles
     halo: gl.constexpr = pipeline.halo
@@ -142,9 +178,11 @@ def _multiply(
     count: gl.constexpr = pipeline.a_tiles * parts
     totals = [_zeros(pipeline.b_widths[nth % parts], pipeline) for nth in unrolled(count)]
     sums = [hopper.warpgroup_mma_init(zeros) for zeros in totals]
-    for stage in range(start, end):
-        if pipeline.staggered_stages > 0 and warpgroup > 0:
-            mbarrier.wait(order_barriers.index(warpgroup), 0, pred=stage == gate)
+    for step in range(stages):
+        # Ahead of the loop, ptxas would put this wait before the zeroing of the sums.
+        if pipeline.teams == 2 or (pipeline.staggered_stages > 0 and warpgroup > 0):
+            mbarrier.wait(gate.barrier, gate.parity, pred=step == gate.step)
+        stage = start + step
         slot = wait_until_full(a_ring, stage)
         for nth_b in gl.static_range(gl.constexpr(halo.b_tiles)):
             b_parts = _wait_for_b_tile(b_ring, stage * halo.b_tiles + nth_b, pipeline)
@@ -152,21 +190,21 @@ def _multiply(
                 _a_tile(a_ring, slot, own_a_tile + a_tile, nth_b, pipeline)
                 for a_tile in unrolled(pipeline.a_tiles)
             ]
-            sums = [
-                hopper.warpgroup_mma(
+            for nth in gl.static_range(count):
+                started = hopper.warpgroup_mma(
                     a_tiles[nth // parts],
                     b_parts[nth % parts],
-                    sums[nth],
+                    sums[0],
                     use_acc=nth_b > 0 or not pipeline.promotes,
                     is_async=True,
                 )
-                for nth in unrolled(count)
-            ]
-            if nth_b == 0 or not pipeline.resident:
-                earlier = wait_for_products(sums, count)
-                sums = [hopper.warpgroup_mma_init(partial) for partial in earlier]
-                has_previous = (stage > start) | (nth_b > 0)
-                _release_previous(a_ring, b_ring, stage, nth_b, has_previous, pipeline)
+                sums = sums[1:] + [started]  # noqa: RUF005
+                # As soon as one product keeps the tensor cores busy.
+                if nth == 0 and (nth_b == 0 or not pipeline.resident):
+                    earlier = wait_for_products(sums, 1)
+                    sums = [hopper.warpgroup_mma_init(partial) for partial in earlier]
+                    has_previous = (step > 0) | (nth_b > 0)
+                    _release_previous(a_ring, b_ring, stage, nth_b, has_previous, pipeline)
         if pipeline.promotes:
             narrow = wait_for_products(sums, 0)
             totals = [totals[nth] + narrow[nth] for nth in unrolled(count)]
@@ -178,8 +216,10 @@ def _multiply(
 
 @gluon.jit
 def _zeros(columns: gl.constexpr, pipeline: gl.constexpr) -> Any:
+    """Constant ones would be written twice, wherever a job might have no stages."""
     dtype: gl.constexpr = gl.int32 if pipeline.is_integer else gl.float32
-    return gl.full((_ROWS, columns), 0, dtype, tile_layout(columns, pipeline))
+    zeros = gl.full((_ROWS, columns), 0, dtype, tile_layout(columns, pipeline))
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [zeros], zeros.dtype, False, 1)
 
 
 @gluon.jit

@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from convtune.solvers.hopper.kernels.jobs import (
     Job,
     box_position,
-    count_turns,
     in_group,
     job_of_turn,
     share_of_sum,
@@ -21,6 +20,7 @@ from convtune.solvers.hopper.kernels.ring import (
     begin_filling_b,
     pace_first_lap,
 )
+from convtune.solvers.hopper.kernels.turns import first_turn, next_turn
 from convtune.solvers.shared.gluon import tma_load, unrolled
 from convtune.solvers.shared.overlap import follow_previous_launch
 
@@ -39,16 +39,17 @@ def produce(
     weights: gl.tuple,
     a_ring: Ring,
     b_ring: Ring,
+    dealt: Ring,
     tiles: gl.tensor,
     plan: gl.constexpr,
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
-    turns = count_turns(tiles, plan)
+    turn = first_turn(tiles, plan)
     if pipeline.reduced_splits > 1:
         join_cluster()
     follow_previous_launch()
     stage = 0
-    for turn in range(turns):
+    while turn.number < turn.end:
         job = job_of_turn(turn, plan)
         tap_ranges = [_tap_range(job, plan, axis) for axis in unrolled(plan.rank)]
         corners = [_source_corner(job, a_tile, plan) for a_tile in unrolled(pipeline.stage_a_tiles)]
@@ -62,6 +63,7 @@ def produce(
                 _load_b_tiles(weights, b_ring, stage, job, tap, channel, plan)
                 stage += 1
             counters = _advance(counters, tap_ranges)
+        turn = next_turn(turn, dealt, tiles, plan)
 
 
 @gluon.jit

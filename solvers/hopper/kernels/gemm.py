@@ -21,6 +21,7 @@ from convtune.solvers.hopper.kernels.ring import (
     make_ring,
 )
 from convtune.solvers.hopper.kernels.storing import allocate_staging
+from convtune.solvers.hopper.kernels.turns import allocate_dealt, deal
 from convtune.solvers.shared.gluon import unrolled
 
 _LINE_BYTES = gl.constexpr(128)
@@ -53,6 +54,7 @@ def hopper_convolution(
     add: tma.tensor_descriptor,
     shares: gl.tensor,
     alarms: gl.tensor,
+    counters: gl.tensor,
     plan: gl.constexpr,
     epilogue: gl.constexpr,
     direction: gl.constexpr,
@@ -77,6 +79,7 @@ def hopper_convolution(
     staging = allocate_staging(result, scale, bias, add, pipeline)
     order_barriers = allocate_barriers(max(2, pipeline.warpgroups))
     inbox = allocate_inbox(pipeline) if pipeline.reduced_splits > 1 else order_barriers
+    dealt = a_ring if counters is None else allocate_dealt(pipeline)
     # Triton syncs the threads between two writes to one array, so the arrays take turns.
     for slot in gl.static_range(
         gl.constexpr(max(pipeline.a_stages, pipeline.b_stages, pipeline.warpgroups))
@@ -87,10 +90,10 @@ def hopper_convolution(
         init_barrier(order_barriers, slot, 1)
     hopper.fence_async_shared()
 
-    # The first role runs on the warps that the kernel was launched with; the producer is last.
+    # The first role runs on the warps that the kernel was launched with. Consumers come first.
     consumers: gl.constexpr = pipeline.warpgroups
-    # The rest of its warpgroup must join a cluster too, as roles of one warp and of two.
-    bystanders: gl.constexpr = 2 if pipeline.reduced_splits > 1 else 0
+    # All the producer's warpgroup must join a cluster: the rest as roles of one warp and of two.
+    helpers: gl.constexpr = 2 if pipeline.reduced_splits > 1 else 0 if counters is None else 1
     gl.warp_specialize(
         [
             (
@@ -107,6 +110,7 @@ def hopper_convolution(
                     staging,
                     inbox,
                     order_barriers,
+                    dealt,
                     tiles,
                     plan,
                     epilogue,
@@ -115,14 +119,16 @@ def hopper_convolution(
                 ),
             )
             if role < consumers
-            else (direction.produce, (a_source, b_sources, a_ring, b_ring, tiles, plan))
+            else (direction.produce, (a_source, b_sources, a_ring, b_ring, dealt, tiles, plan))
             if role == consumers
             else (join_cluster, ())
-            for role in unrolled(consumers + 1 + bystanders)
+            if counters is None
+            else (deal, (counters, dealt, tiles, plan))
+            for role in unrolled(consumers + 1 + helpers)
         ],
-        [4 for _ in unrolled(consumers - 1)] + [max(nth, 1) for nth in unrolled(1 + bystanders)],
+        [4 for _ in unrolled(consumers - 1)] + [max(nth, 1) for nth in unrolled(1 + helpers)],
         [consumer_registers for _ in unrolled(consumers - 1)]
-        + [producer_registers for _ in unrolled(1 + bystanders)],
+        + [producer_registers for _ in unrolled(1 + helpers)],
     )
 
 

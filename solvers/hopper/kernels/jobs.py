@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from convtune.solvers.hopper.kernels.turns import Turn
+
 
 class Job(NamedTuple):
     first_a_tile: gl.tensor
@@ -15,20 +17,11 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def count_turns(tiles: gl.tensor, plan: gl.constexpr) -> Any:
+def job_of_turn(turn: Turn, plan: gl.constexpr) -> Job:
     schedule: gl.constexpr = plan.schedule
-    tiles = schedule.tiles if schedule.tiles > 0 else tiles
-    return gl.cdiv(tiles - gl.program_id(0), schedule.programs) * schedule.phases
-
-
-@gluon.jit
-def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
-    """A program takes all phases of a tile, since they differ in length but their sum does not."""
-    schedule: gl.constexpr = plan.schedule
-    tile = gl.program_id(0) + turn // schedule.phases * schedule.programs
     # The splits of a cluster are neighbours.
     reduced: gl.constexpr = plan.pipeline.reduced_splits
-    rank_in_cluster, tile = tile % reduced, tile // reduced
+    rank_in_cluster, tile = turn.tile % reduced, turn.tile // reduced
     plane_tiles: gl.constexpr = schedule.row_tiles * schedule.column_blocks
     plane = tile // plane_tiles if plane_tiles > 0 else gl.to_tensor(0)
     row_tile = tile // (1 if schedule.rows_first else schedule.column_blocks)
@@ -39,7 +32,7 @@ def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
         plane % schedule.groups,
         plane // schedule.groups % plan.partials + rank_in_cluster,
         # Neighbours start on different phases, so that they do not all store at once.
-        (turn + row_tile) % schedule.phases,
+        (turn.number + row_tile) % schedule.phases,
     )
 
 

@@ -13,7 +13,6 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from convtune.solvers.hopper.kernels.jobs import (
     Job,
     box_position,
-    count_turns,
     in_group,
     job_of_turn,
     share_of_sum,
@@ -25,6 +24,7 @@ from convtune.solvers.hopper.kernels.ring import (
     begin_filling_b,
     pace_first_lap,
 )
+from convtune.solvers.hopper.kernels.turns import first_turn, next_turn
 from convtune.solvers.shared.gluon import tma_load, unrolled
 from convtune.solvers.shared.overlap import follow_previous_launch
 
@@ -35,16 +35,17 @@ def produce(
     y: gl.tuple,
     a_ring: Ring,
     b_ring: Ring,
+    dealt: Ring,
     tiles: gl.tensor,
     plan: gl.constexpr,
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
-    turns = count_turns(tiles, plan)
+    turn = first_turn(tiles, plan)
     if pipeline.reduced_splits > 1:
         join_cluster()
     follow_previous_launch()
     stage = 0
-    for turn in range(turns):
+    while turn.number < turn.end:
         job = job_of_turn(turn, plan)
         first_part, end_part = share_of_sum(job, plan)
         for part in range(first_part, end_part):
@@ -53,6 +54,7 @@ def produce(
             _load_a_tiles(x, a_ring, stage, job, corner, plan)
             _load_b_tiles(y, b_ring, stage, job, corner, plan)
             stage += 1
+        turn = next_turn(turn, dealt, tiles, plan)
 
 
 @gluon.jit

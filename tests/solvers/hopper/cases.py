@@ -58,7 +58,7 @@ def random_case(seed, direction, wanted, **changes):
         for _ in range(20):
             config = {name: choose(values) for name, values in SOLVER.space.items()}
             config |= {"splits": 1, "stages": choose([2, 3]), "block_k": choose([32, 64])}
-            config |= {"cluster": False} | wanted
+            config |= {"cluster": False, "dynamic": False} | wanted
             if not why_rejected(SOLVER, problem, config, TARGET):
                 if SOLVER.why_not_applicable(problem, TARGET):
                     break
@@ -66,9 +66,10 @@ def random_case(seed, direction, wanted, **changes):
 
 
 EVERY_DIRECTION = [{}, {"ping_pong": True}, {"warpgroups": 3}, {"splits": 2}, {"splits": 3}]
-EVERY_DIRECTION += [{"cluster": True, "splits": 2}, {"block_n": 160}]
+EVERY_DIRECTION += [{"cluster": True, "splits": 2}, {"block_n": 160}, {"dynamic": True}]
 DATA = [{"halo": True}, {"resident": True}, {"halo": True, "resident": True}, {"block_k": 16}]
 DATA += [{"cluster": True, "splits": 5, "block_k": 16}]
+DATA += [{"dynamic": True, "resident": True, "ping_pong": True, "block_n": 32}]
 WEIGHTS = [{"halo": True}, {"halo": True, "splits": 2}, {"splits": 20}]
 WEIGHTS += [{"cluster": True, "splits": 7}]
 FOLDED = [{"fold": "width"}, {"fold": "rows"}]

@@ -30,7 +30,7 @@ PLAIN = {
     "halo": False,
     "fold": "none",
     "cluster": False,
-    "waves": 1,
+    "dynamic": False,
 }
 CASES = {
     "widest tile": (
@@ -81,6 +81,10 @@ CASES = {
     "B tiles in two parts, in pairs": (
         f"convfp16 -n 2 -c 320 -H 64 -W 64 -k 320 -y 3 -x 3 -p 1 -q 1 -F 2 {NHWC}",
         {"block_n": 160, "stages": 4},
+    ),
+    "dynamic, by phases": (
+        f"convfp16 -n 128 -c 256 -H 56 -W 56 -k 128 -y 1 -x 1 -u 2 -v 2 -F 2 {NHWC} --epilogue add",
+        {"ping_pong": True, "block_n": 128, "resident": True, "dynamic": True},
     ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }

@@ -165,7 +165,17 @@ def test_the_default_tile_wastes_no_columns(channels, block_n):
     assert SOLVER.default_config(problem_of(line), H200)["block_n"] == block_n
 
 
-@pytest.mark.parametrize(("batch", "has_waves"), [(128, True), (8, False)])
-def test_only_a_large_pointwise_layer_is_tried_in_waves(batch, has_waves):
-    line = f"convfp16 -n {batch} -c 256 -H 56 -W 56 -k 128 -y 1 -x 1 -F 1 {NHWC}"
-    assert any(each["waves"] > 1 for each in SOLVER.configs(problem_of(line), H200)) == has_waves
+@pytest.mark.parametrize(
+    ("sizes", "is_dynamic"),
+    [
+        ("-n 128 -c 256", True),
+        ("-n 8 -c 256", False),
+        ("-n 128 -c 256 --epilogue stats", False),
+        ("-n 128 -c 64 -y 3 -x 3", False),
+    ],
+)
+def test_only_a_large_layer_that_memory_limits_is_scheduled_dynamically(sizes, is_dynamic):
+    filters = "" if "-y" in sizes else "-y 1 -x 1"
+    line = f"convfp16 {sizes} -H 56 -W 56 -k 128 {filters} -F 1 {NHWC}"
+    schedules = {each["dynamic"] for each in SOLVER.configs(problem_of(line), H200)}
+    assert schedules == {False, is_dynamic}

@@ -3,16 +3,18 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 
 from convtune.core.dtypes import DType
 from convtune.core.problem import Axis, Direction
+from convtune.solvers.hopper.plan import COUNTER_BYTES
 from tests.solvers.hopper.cases import FEATURES, SOLVER, TARGET, random_case
 from tests.support.validating import small_problem
 
 pytest.importorskip("triton")
 
-from tests.support.gluon_results import check_exact, on_card
+from tests.support.gluon_results import check_exact, in_simulator, on_card
 from tests.support.gluon_simulator_block import ThreadBlock
 from tests.support.gluon_simulator_memory import SimulationError
 
@@ -32,6 +34,25 @@ def test_random_configs_are_exact_in_the_simulator(direction, wanted):
 def test_random_configs_are_exact_on_the_card(direction, wanted):
     for seed in range(4):
         check(*random_case(seed, direction, wanted), seed, on_card)
+
+
+def test_a_dynamic_schedule_starts_from_whatever_its_counter_held():
+    counters = np.zeros(COUNTER_BYTES, np.int8)
+
+    def sharing_counters(kernel, buffers, seed):
+        in_simulator(kernel, buffers | {"counters": counters}, seed)
+
+    def run(batch):
+        problem = small_problem(DType.FP16, **CHANNELS_LAST, batch=batch, axes=(Axis(8, 1),) * 2)
+        config = SOLVER.default_config(problem, TARGET) | {"slabs": 1, "warpgroups": 1}
+        check(problem, config | {"ping_pong": False, "dynamic": True}, run=sharing_counters)
+        return counters.view(np.int64)[0]
+
+    end = run(12)
+    assert run(20) == run(13) == end
+    for garbage in (-1, end - 1, end + 100):
+        counters.view(np.int64)[0] = garbage
+        assert run(14) == end
 
 
 SHAPES = {
