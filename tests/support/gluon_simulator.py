@@ -45,7 +45,7 @@ def simulate(kernel, buffers, shared_memory, seed=0):
         # It need not wait if it shares no buffer with the launches from the last that did.
         named = {getattr(each, "buffer", None) for each in launch.arguments.values()}
         must_wait = launch.options.get("launch_pdl", False) and (not touched or touched & named)
-        touched = named if must_wait else touched | named
+        touched |= named
         if launch.name in ("repair", "sum_moments", "combine_moments"):
             # These are `igemm`'s, in plain Triton.
             run_programs(launch, buffers, None)
@@ -61,6 +61,7 @@ def simulate(kernel, buffers, shared_memory, seed=0):
             with mock.patch.object(triton.JITFunction, "__call__", _caller(cluster)):
                 launch.source.function(**arguments, **launch.constants)
             require(block.shared_bytes <= shared_memory, "shared memory runs out")
+        touched = named if block.waited_first else touched
         require(cluster.is_complete, "the grid ends within a cluster")
 
 

@@ -66,7 +66,7 @@ class ThreadBlock:
     def __init__(self, program, cluster, overlaps_previous_launch):
         self.program, self.cluster = program, cluster
         self.allocations, self.roles, self.landings = [], [], []
-        self.warps = 0
+        self.warps, self.waited_first = 0, True
         self.role = Role()
         self.operations = ClusterOperations(self)
         self._overlaps = overlaps_previous_launch
@@ -149,7 +149,8 @@ class ThreadBlock:
         self.role.may_touch_memory = True
 
     def _touch_memory(self):
-        allowed = self.role.may_touch_memory or not self._overlaps
+        self.waited_first &= self.role.may_touch_memory
+        allowed = self.waited_first or not self._overlaps
         require(allowed, "memory is touched while the previous launch may still be running")
 
     def load(self, pointers, mask, other=None, cache_modifier=""):
