@@ -66,7 +66,8 @@ class TensorKernel:
         if starts:
             self.written.append(Buffer((self.workspace_bytes,), (1,), torch.uint8))
         self._allocators = [functools.partial(self._empty, *each) for each in self.written]
-        self._new_result, self._new_workspace = self._allocators[0], starts and self._allocators[-1]
+        self._new_result = self._allocators[0]
+        self._new_workspace = self._allocators[-1] if starts else None
 
     def fits(self, index: int, operand: Tensor) -> bool:
         """Whether it has the strides that the problem gives it."""
@@ -84,19 +85,20 @@ class TensorKernel:
 
     def run(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
         """An eager call's result, from operands that fit. Loops would double its cost."""
-        result = self._new_result()
-        addresses: Addresses = first.data_ptr(), second.data_ptr(), result.data_ptr()
-        tensors: tuple[Tensor, ...] = first, second, result
-        if bias is not None:
-            addresses = addresses[0], addresses[1], bias.data_ptr(), addresses[2]
-            tensors = first, second, bias, result
+        result, workspace = self._new_result(), None
+        addresses: Addresses
+        if bias is None:
+            addresses = first.data_ptr(), second.data_ptr(), result.data_ptr()
+        else:
+            addresses = first.data_ptr(), second.data_ptr(), bias.data_ptr(), result.data_ptr()
         if self._new_workspace:
             workspace = self._new_workspace()
-            addresses, tensors = (*addresses, workspace.data_ptr()), (*tensors, workspace)
+            addresses += (workspace.data_ptr(),)
         if (call := self._calls.get(addresses)) and not profiler._is_profiler_enabled:
             call()
         else:
-            self.launch(addresses, tensors)
+            tensors = first, second, bias, result, workspace
+            self.launch(addresses, [each for each in tensors if each is not None])
         return result
 
     def run_any(self, *operands: Tensor) -> Tensor:

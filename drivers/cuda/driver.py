@@ -1,5 +1,6 @@
 """The GPU driver: torch owns memory, streams and graphs, and `gpu_launcher` starts the kernels."""
 
+import functools
 import importlib.util
 import itertools
 import math
@@ -46,17 +47,16 @@ class GpuDriver(Driver):
     def _load(self, program: Program | Kernel) -> Bind:
         assert isinstance(program, Program)
         launchers = [self._launcher(launch) for launch in program.launches]
-        index, current_stream = self._index, torch._C._cuda_getCurrentRawStream
+        current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, self._index)
 
         def bind_at(addresses: Mapping[str, int]) -> Call:
-            launches = [launcher.bind(addresses) for launcher in launchers]
+            launches = [launcher.bind(addresses, current_stream) for launcher in launchers]
 
             def call() -> None:
-                stream = current_stream(index)
                 for enqueue in launches:
-                    enqueue(stream)
+                    enqueue()
 
-            return call
+            return launches[0] if len(launches) == 1 else call
 
         return AddressedBind(bind_at)
 

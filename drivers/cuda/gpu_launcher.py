@@ -45,8 +45,8 @@ _MAPPINGS = Path("/proc/self/maps")
 _keeping = functools.lru_cache(maxsize=64)
 """A model comes back to the same few addresses and streams at every step."""
 
-Enqueue = Callable[[int], None]
-"""Enqueues a launch on a stream. Its addresses were fixed beforehand."""
+Enqueue = Callable[[], None]
+"""Enqueues a launch on the stream that is current then. Its addresses were fixed beforehand."""
 
 
 class DeviceError(RuntimeError):
@@ -258,20 +258,20 @@ class Launcher:
 
     def __call__(self, addresses: Mapping[str, int], stream: int = 0) -> None:
         """Enqueues the kernel, given the device address of each buffer that it names."""
-        self.bind(addresses)(stream)
+        self.bind(addresses, lambda: stream)()
 
-    def bind(self, addresses: Mapping[str, int]) -> Enqueue:
+    def bind(self, addresses: Mapping[str, int], current_stream: Callable[[], int]) -> Enqueue:
         block = self._context.run(self._parameters.encode, addresses)
         if not self._call.is_cuda:
-            return functools.partial(self._context.run, self._enqueue, block)
+            return lambda: self._context.run(self._enqueue, block, current_stream())
         launch, function, config_on = self._launch, self._function, self._config_on
 
-        def enqueue(stream: int) -> None:
+        def enqueue() -> None:
             # CUDA refuses a launch from another context, which spares each call the question.
-            if status := launch(config_on(stream), function, block, None):
+            if status := launch(config_on(current_stream()), function, block, None):
                 if status not in _WRONG_CONTEXT:
                     raise self._call.error(self._launch_name, status)
-                self._context.run(self._enqueue, block, stream)
+                self._context.run(self._enqueue, block, current_stream())
 
         return enqueue
 
@@ -312,11 +312,11 @@ class Filler:
         self._pattern = c_uint32(fill["bits"]), ctypes.c_size_t(fill["count"])
 
     def __call__(self, addresses: Mapping[str, int], stream: int = 0) -> None:
-        self.bind(addresses)(stream)
+        self.bind(addresses, lambda: stream)()
 
-    def bind(self, addresses: Mapping[str, int]) -> Enqueue:
+    def bind(self, addresses: Mapping[str, int], current_stream: Callable[[], int]) -> Enqueue:
         start = c_void_p(addresses[self._buffer] + self._offset)
-        return functools.partial(self._context.run, self._enqueue, start)
+        return lambda: self._context.run(self._enqueue, start, current_stream())
 
     def _enqueue(self, start: c_void_p, stream: int) -> None:
         self._context.call(self._name, start, *self._pattern, c_void_p(stream))

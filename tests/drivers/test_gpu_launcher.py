@@ -61,11 +61,14 @@ def test_each_binding_keeps_its_own_pointers_and_tensor_maps(cuda):
     maps = [TENSOR_MAP, TENSOR_MAP | {"buffer": "w", "offset": 8}]
     parameters = [pointer_parameter("y", 4), maps[0], value_parameter("i64", 7), maps[1]]
     launcher = gpu_launcher.Launcher(CODE.image, CODE.metadata, parameters, (1,))
-    bound = {at: launcher.bind({"x": at, "w": 2 * at, "y": 3 * at}) for at in (2**40, 2**41)}
-    for at in [*bound] * 2:
-        bound[at](at)
+    places, streams = (2**40, 2**41), iter(range(1, 5))
+    bound = {
+        at: launcher.bind({"x": at, "w": 2 * at, "y": 3 * at}, streams.__next__) for at in places
+    }
+    for stream, at in enumerate(places * 2, 1):
+        bound[at]()
         config, _, block, _ = cuda.calls["cuLaunchKernelEx"]
-        assert config._obj.stream == at
+        assert config._obj.stream == stream
         block = block._obj
         found = [ctypes.c_uint64.from_address(each).value for each in block[:4]]
         assert found == [3 * at + 4, at, 7, 2 * at + 16]
@@ -82,16 +85,16 @@ def test_a_launch_that_is_refused_in_the_threads_context_is_made_in_ours(cuda, r
 
     cuda.cuDevicePrimaryCtxRetain, cuda.cuCtxGetCurrent = setting(5), setting(6)
     cuda.cuLaunchKernelEx = launch
-    enqueue = gpu_launcher.Launcher(CODE.image, CODE.metadata, [], (1,)).bind({})
+    enqueue = gpu_launcher.Launcher(CODE.image, CODE.metadata, [], (1,)).bind({}, int)
     seen, statuses = [], [0, refusal, 0, refusal, refusal, 700]
     cuda.calls.clear()
-    enqueue(0)
-    enqueue(0)
+    enqueue()
+    enqueue()
     assert seen == [[], [], ["cuCtxPushCurrent_v2"]]
     assert "cuCtxPopCurrent_v2" in cuda.calls
     for _ in range(2):
         with pytest.raises(gpu_launcher.DeviceError, match="cuLaunchKernelEx"):
-            enqueue(0)
+            enqueue()
     assert not statuses
 
 
