@@ -87,7 +87,8 @@ def hopper_convolution(
         init_slot(a_ring, slot, pipeline.team_size)
         if not pipeline.in_step:
             init_slot(b_ring, slot, pipeline.team_size)
-        init_barrier(order_barriers, slot, 1)
+        if pipeline.teams == 2 or pipeline.staggered_stages > 0:
+            init_barrier(order_barriers, slot, 1)
     hopper.fence_async_shared()
 
     # The first role runs on the warps that the kernel was launched with. Consumers come first.

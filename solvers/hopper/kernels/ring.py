@@ -35,6 +35,7 @@ def allocate_barriers(count: gl.constexpr) -> Any:
 def init_barrier(
     barriers: gl.shared_memory_descriptor, index: gl.constexpr, arrivals: gl.constexpr
 ) -> None:
+    """Only one that is used: else Triton reuses its memory, and the card writes it back there."""
     if index < barriers.shape[0]:
         mbarrier.init(barriers.index(index), count=arrivals)
 

@@ -65,7 +65,8 @@ def planar_convolution(
         init_slot(a_ring, slot, plan.team_size)
         if not plan.is_weights:
             init_slot(b_ring, slot, plan.team_size)
-        init_barrier(order_barriers, slot, 1)
+        if plan.teams == 2:
+            init_barrier(order_barriers, slot, 1)
     hopper.fence_async_shared()
 
     # The first role runs on the warps that the kernel was launched with.

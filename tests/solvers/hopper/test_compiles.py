@@ -10,6 +10,7 @@ from convtune.formats import read_case
 from convtune.solvers.hopper.plan import Pipeline
 from convtune.solvers.hopper.planning import HopperConfig, make_plan
 from tests.solvers.hopper.cases import H200, SOLVER
+from tests.support.barriers import abandoned_barriers
 
 pytest.importorskip("triton")
 
@@ -86,6 +87,10 @@ CASES = {
         f"convfp16 -n 128 -c 256 -H 56 -W 56 -k 128 -y 1 -x 1 -u 2 -v 2 -F 2 {NHWC} --epilogue add",
         {"ping_pong": True, "block_n": 128, "resident": True, "dynamic": True},
     ),
+    "dynamic weights": (
+        f"convfp16 -n 64 -c 64 -H 16 -W 16 -k 64 -y 3 -x 3 -p 1 -q 1 -F 4 {NHWC}",
+        {"warpgroups": 1, "splits": 64, "dynamic": True},
+    ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }
 
@@ -107,6 +112,7 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
             declared = re.findall(rb"\.reqnctapercluster (\d+)", ptx)
             assert list(map(int, declared or [1])) == [plan.cluster_size]
             assert b"wgmma.mma_async" in ptx
+            assert not abandoned_barriers(next(s.content for s in stages if s.name == "ttgir"))
 
 
 def test_an_address_that_cannot_be_found_in_the_ptx_is_an_error():

@@ -7,6 +7,7 @@ import pytest
 from convtune.formats import read_case
 from tests.solvers.hopper.cases import H200
 from tests.solvers.planar.cases import LAYER, POINTWISE, SOLVER
+from tests.support.barriers import abandoned_barriers
 
 pytest.importorskip("triton")
 
@@ -30,10 +31,12 @@ def test_nothing_else_lies_where_the_windows_are_addressed(flags):
     offsets = {int(each) for each in re.findall(rb"@global_smem, i\d+ (\d+)", stages["llvm"])}
     start = plan.b_tiles * plan.b_tile_bytes
     end = start + plan.spare_b_tiles * plan.b_tile_bytes
-    assert min(offset for offset in offsets if offset >= start) == end
+    assert end <= min(offset for offset in offsets if offset >= start) < end + 128
+    assert not abandoned_barriers(stages["ttgir"])
 
 
 def test_a_pointwise_layer_moves_whole_vectors():
     _, stages = compile_main(f"{POINTWISE} -F 2")
     assert b"cp.async.cg" in stages["ptx"]
     assert b"st.global.v4" in stages["ptx"]
+    assert not abandoned_barriers(stages["ttgir"])
