@@ -308,7 +308,7 @@ def _cluster_size(config: HopperConfig, schedule: Schedule, target: Target) -> i
     """
     if config.splits > 1 or config.dynamic:
         return config.reduced_splits
-    fills_card = target.compute_units // 2 < schedule.programs <= target.compute_units
+    fills_card = schedule.programs > target.compute_units // 2
     return 2 if fills_card and schedule.column_blocks > 1 and schedule.programs % 2 == 0 else 1
 
 

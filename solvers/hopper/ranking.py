@@ -70,8 +70,7 @@ def short_list(problem: Problem, target: Target) -> tuple[HopperConfig, ...]:
         del prices[best]
         likenesses[_shape(best)] += 1
         chosen.append(best)
-    first, others = chosen[:_DYNAMIC_TWINS], chosen[_DYNAMIC_TWINS:]
-    return (*_dynamic_twins(problem, first, target), *first, *others)[:_LIST_LENGTH]
+    return (*_dynamic_twins(problem, chosen[:_DYNAMIC_TWINS], target), *chosen)[:_LIST_LENGTH]
 
 
 def _dynamic_twins(
@@ -107,7 +106,7 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[HopperConfig
                 pipeline = (make_plan(problem, config, target) if cluster else unsplit).pipeline
                 depth = _depth(pipeline, _is_one_long_job(unsplit, splits, target), target)
                 if cluster:
-                    depth = _in_half_the_memory(depth, _AMPLE_LOOKAHEAD, target) or depth
+                    depth = _in_half_the_memory(depth, target) or depth
                 config = replace(config, stages=depth.a_stages, store_buffers=depth.store_buffers)
                 plan = make_plan(problem, config, target)
                 # With one job each, the second warpgroup would never get its turn.
@@ -190,13 +189,13 @@ def _is_one_long_job(unsplit: Plan, splits: int, target: Target) -> bool:
     return is_one and unsplit.summed_parts >= _LONG_SUM * splits
 
 
-def _in_half_the_memory(deep: Pipeline, lookahead: int, target: Target) -> Pipeline | None:
-    """With fewer stages, if two blocks then fit on a multiprocessor and look that far ahead."""
+def _in_half_the_memory(deep: Pipeline, target: Target) -> Pipeline | None:
+    """With fewer stages, if two blocks then fit on a multiprocessor and look far enough ahead."""
     warps, registers = WARPGROUP_WARPS * (deep.warpgroups + 1), registers_of(deep).at_launch
     for stages in range(deep.a_stages, 1, -1):
         pipeline = with_stages(deep, stages, target)
         if resident_blocks(warps, registers, pipeline.shared_bytes, target)[0] > 1:
-            return pipeline if pipeline.lookahead >= lookahead else None
+            return pipeline if pipeline.lookahead >= _AMPLE_LOOKAHEAD else None
     return None
 
 
