@@ -11,7 +11,6 @@ from collections import deque
 import numpy as np
 
 from convtune.core.dtypes import MAX_NARROW_TERMS
-from convtune.solvers.shared.arithmetic import round_up
 from tests.support.gluon_simulator_cluster import ClusterOperations
 from tests.support.gluon_simulator_memory import (
     Block,
@@ -85,7 +84,7 @@ class ThreadBlock:
         self.allocations.append(np.full(shape, value, object if dtype is np.int64 else dtype))
         return Shared(self.allocations[-1])
 
-    def warp_specialize(self, functions_and_arguments, warps, registers):
+    def run_roles(self, functions_and_arguments, warps, registers):
         require(len(warps) == len(registers) == len(functions_and_arguments) - 1, "roles differ")
 
         def play(role, function, arguments):
@@ -100,8 +99,7 @@ class ThreadBlock:
             self.roles.remove(role)
             self._paused.release()
 
-        # Triton rounds up to whole warpgroups.
-        self.warps = _WARPGROUP + round_up(sum(warps), _WARPGROUP)
+        self.warps = _WARPGROUP + sum(warps)
         for (function, arguments), count in zip(
             functions_and_arguments, [_WARPGROUP, *warps], strict=True
         ):

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from convtune.solvers.hopper.kernels import data, weights
 from convtune.solvers.hopper.kernels.consumer import consume
-from convtune.solvers.hopper.kernels.ptx import declare_cluster, join_cluster, prefetch
+from convtune.solvers.hopper.kernels.ptx import declare_cluster, prefetch
 from convtune.solvers.hopper.kernels.reduction import allocate_inbox
 from convtune.solvers.hopper.kernels.ring import (
     Ring,
@@ -20,6 +20,7 @@ from convtune.solvers.hopper.kernels.ring import (
     init_slot,
     make_ring,
 )
+from convtune.solvers.hopper.kernels.roles import run_roles
 from convtune.solvers.hopper.kernels.storing import allocate_staging
 from convtune.solvers.hopper.kernels.turns import allocate_dealt, deal
 from convtune.solvers.shared.gluon import unrolled
@@ -93,9 +94,8 @@ def hopper_convolution(
 
     # The first role runs on the warps that the kernel was launched with. Consumers come first.
     consumers: gl.constexpr = pipeline.warpgroups
-    # All the producer's warpgroup must join a cluster: the rest as roles of one warp and of two.
-    helpers: gl.constexpr = 2 if pipeline.reduced_splits > 1 else 0 if counters is None else 1
-    gl.warp_specialize(
+    helpers: gl.constexpr = 1 if counters is None else 2
+    run_roles(
         [
             (
                 consume,
@@ -122,14 +122,12 @@ def hopper_convolution(
             if role < consumers
             else (direction.produce, (a_source, b_sources, a_ring, b_ring, dealt, tiles, plan))
             if role == consumers
-            else (join_cluster, ())
-            if counters is None
             else (deal, (counters, dealt, tiles, plan))
-            for role in unrolled(consumers + 1 + helpers)
+            for role in unrolled(consumers + helpers)
         ],
-        [4 for _ in unrolled(consumers - 1)] + [max(nth, 1) for nth in unrolled(1 + helpers)],
+        [4 for _ in unrolled(consumers - 1)] + [1 for _ in unrolled(helpers)],
         [consumer_registers for _ in unrolled(consumers - 1)]
-        + [producer_registers for _ in unrolled(1 + helpers)],
+        + [producer_registers for _ in unrolled(helpers)],
     )
 
 

@@ -42,7 +42,7 @@ def declare_cluster(size: gl.constexpr) -> None:
 
 @gluon.jit
 def join_cluster() -> None:
-    """Once every warp has come here, all the blocks run and their barriers are set up."""
+    """Once every warp has come here or ended, all the blocks run and their barriers are set up."""
     _emit(
         "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
     )
@@ -106,6 +106,11 @@ def pause(cycles: gl.constexpr) -> None:
             cycles,
         )
     )
+
+
+@gluon.jit
+def end_warp() -> None:
+    _emit("exit;")
 
 
 @gluon.jit

@@ -15,6 +15,7 @@ from convtune.solvers.hopper.kernels.ring import (
     init_slot,
     make_ring,
 )
+from convtune.solvers.hopper.kernels.roles import run_roles
 from convtune.solvers.planar.kernels.consumer import consume
 from convtune.solvers.planar.kernels.planes import ROWS
 from convtune.solvers.planar.kernels.producers import load_filter, load_stages
@@ -73,7 +74,7 @@ def planar_convolution(
     consumers: gl.constexpr = plan.warpgroups
     workers: gl.constexpr = consumers + plan.has_filter_warp
     registers: gl.constexpr = plan.registers
-    gl.warp_specialize(
+    run_roles(
         [
             (
                 consume,

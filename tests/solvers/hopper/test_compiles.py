@@ -11,6 +11,7 @@ from convtune.solvers.hopper.plan import Pipeline
 from convtune.solvers.hopper.planning import HopperConfig, make_plan
 from tests.solvers.hopper.cases import H200, SOLVER
 from tests.support.barriers import abandoned_barriers
+from tests.support.machine_code import unwritten_reads
 
 pytest.importorskip("triton")
 
@@ -91,6 +92,11 @@ CASES = {
         f"convfp16 -n 64 -c 64 -H 16 -W 16 -k 64 -y 3 -x 3 -p 1 -q 1 -F 4 {NHWC}",
         {"warpgroups": 1, "splits": 64, "dynamic": True},
     ),
+    "three roles with one B tile": (
+        f"convfp16 -n 1 -c 64 -H 56 -W 56 -k 64 -y 1 -x 1 -F 1 {NHWC}"
+        " --epilogue scale,bias,relu --bias_type fp32",
+        {"warpgroups": 3, "stages": 7, "resident": True},
+    ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }
 
@@ -102,7 +108,8 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
     plan = make_plan(problem, HopperConfig(**config), H200)
     for launch in SOLVER.kernel(problem, config, H200).launches:
         stages = []
-        metadata = compile_launch(launch, H200, keep=stages.append).metadata
+        code = compile_launch(launch, H200, keep=stages.append)
+        metadata = code.metadata
         ptx = next(stage.content for stage in stages if stage.name == "ptx")
         assert (metadata["spills"], metadata["warnings"]) == (0, [])
         assert metadata["dependent_launch"]
@@ -113,6 +120,7 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
             assert list(map(int, declared or [1])) == [plan.cluster_size]
             assert b"wgmma.mma_async" in ptx
             assert not abandoned_barriers(next(s.content for s in stages if s.name == "ttgir"))
+            assert not unwritten_reads(code.image)
 
 
 def test_an_address_that_cannot_be_found_in_the_ptx_is_an_error():

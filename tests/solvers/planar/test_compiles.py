@@ -8,6 +8,7 @@ from convtune.formats import read_case
 from tests.solvers.hopper.cases import H200
 from tests.solvers.planar.cases import LAYER, POINTWISE, SOLVER
 from tests.support.barriers import abandoned_barriers
+from tests.support.machine_code import unwritten_reads
 
 pytest.importorskip("triton")
 
@@ -22,7 +23,10 @@ def compile_main(line):
     metadata = compile_launch(launch, H200, keep=stages.append).metadata
     assert metadata["shared"] <= H200.shared_memory
     assert metadata["warnings"] == []
-    return launch.constants["plan"], {stage.name: stage.content for stage in stages}
+    contents = {stage.name: stage.content for stage in stages}
+    assert not abandoned_barriers(contents["ttgir"])
+    assert not unwritten_reads(contents["binary"])
+    return launch.constants["plan"], contents
 
 
 @pytest.mark.parametrize("flags", ["-F 1 --epilogue bias,add,relu,stats", "-F 4"])
@@ -32,11 +36,9 @@ def test_nothing_else_lies_where_the_windows_are_addressed(flags):
     start = plan.b_tiles * plan.b_tile_bytes
     end = start + plan.spare_b_tiles * plan.b_tile_bytes
     assert end <= min(offset for offset in offsets if offset >= start) < end + 128
-    assert not abandoned_barriers(stages["ttgir"])
 
 
 def test_a_pointwise_layer_moves_whole_vectors():
     _, stages = compile_main(f"{POINTWISE} -F 2")
     assert b"cp.async.cg" in stages["ptx"]
     assert b"st.global.v4" in stages["ptx"]
-    assert not abandoned_barriers(stages["ttgir"])
