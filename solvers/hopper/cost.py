@@ -71,10 +71,10 @@ def estimate_cycles(
 
     products = stages * pipeline.stage_products
     product_bytes = products * pipeline.operand_bytes
-    instructions = sum(ceil_div(each, pipeline.instruction_columns) for each in pipeline.b_widths)
-    operand_bytes = product_bytes * (1 / A_TILE_ROWS + instructions / pipeline.block_n)
+    columns = min(pipeline.part_columns, pipeline.instruction_columns) * pipeline.joined_products
+    operand_bytes = product_bytes * (1 / A_TILE_ROWS + 1 / columns)
     multiplying = max(
-        product_bytes / 2 / rates.products * _narrowness(pipeline),
+        product_bytes / 2 / rates.products * _narrowness(columns),
         (operand_bytes + a_bytes + b_bytes + 2 * jobs * job_bytes) / rates.shared_bytes,
     )
     if pipeline.promotes and pipeline.team_size == 1:
@@ -108,9 +108,9 @@ def _exchanging(pipeline: Pipeline, rates: Rates) -> float:
     return rates.exchange + pipeline.warpgroups * pipeline.inbox_bytes / rates.exchanged_bytes
 
 
-def _narrowness(pipeline: Pipeline) -> float:
+def _narrowness(columns: int) -> float:
     """A wgmma of under 64 columns takes as long as it needs to read its A tile."""
-    return sum(max(each, (A_TILE_ROWS + each) / 2) for each in pipeline.b_widths) / pipeline.block_n
+    return max(columns, (A_TILE_ROWS + columns) / 2) / columns
 
 
 def _chunk_cycles(problem: Problem, plan: Plan, rates: Rates) -> float:

@@ -66,24 +66,21 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         ]
         return tensor_map("w", axes)
 
-    def b_part(columns: int) -> TensorMap:
-        if is_weights:
-            return pixels("y", columns)
-        box = (columns, pipeline.block_k)
-        return filters(*(box if pipeline.transposed_b else reversed(box)))
-
     pipeline, is_weights = plan.pipeline, problem.direction is Direction.WRW
-    b_parts = dict(zip(("b_source", "b_remainder"), map(b_part, pipeline.b_widths), strict=False))
     if is_weights:
-        result = filters(pipeline.store_columns, A_TILE_ROWS)
+        chunk = (pipeline.store_columns, A_TILE_ROWS)
+        b_source = pixels("y", pipeline.part_columns)
+        result = filters(*(reversed(chunk) if pipeline.swaps_operands else chunk))
     else:
+        part = (pipeline.part_columns, pipeline.block_k)
+        b_source = filters(*(part if pipeline.transposed_b else reversed(part)))
         result = pixels(problem.result_role, pipeline.store_columns)
     registers = registers_of(pipeline)
     launch = Launch(
         Jit(hopper_convolution, edit_ptx=rewrite),
         arguments={
             "a_source": pixels(a_role(problem), pipeline.block_k),
-            **b_parts,
+            "b_source": b_source,
             "result": result,
             "tiles": plan.schedule.tiles,
             "a_memory": buffers[a_role(problem)],
@@ -91,7 +88,6 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         },
         grid=(plan.schedule.programs,),
         constants={
-            **({} if "b_remainder" in b_parts else {"b_remainder": None}),
             "plan": plan.open_ended(),
             "direction": WEIGHTS if is_weights else DATA,
             "consumer_registers": registers.consumer,

@@ -26,6 +26,8 @@ _FIRST_LAP_PACE = 0.45
 _MAX_STAGGERED_STAGES = 3
 _SATURATING_COLUMNS = 128
 """The sums with which one warpgroup keeps the tensor cores busy."""
+_MAX_JOINED_COLUMNS = 192
+"""The widest wgmma that fits in the 128 registers with which any block is launched."""
 _BARRIER_BYTES = 1024
 _REGISTERS_BESIDE_SUMS = 32
 """For addresses, counters and the chunk on its way out."""
@@ -165,10 +167,36 @@ class Pipeline:
         return self.stage_a_tiles * A_TILE_ROWS * self.block_k * self.operand_bytes
 
     @property
-    def b_widths(self) -> tuple[int, ...]:
-        """Triton's shapes are powers of two, so a B tile of another width comes in two parts."""
-        widest = 1 << self.block_n.bit_length() - 1
-        return (widest,) if widest == self.block_n else (widest, self.block_n - widest)
+    def part_columns(self) -> int:
+        """Triton's shapes are powers of two, so a B tile of another width comes in equal parts."""
+        return self.block_n & -self.block_n
+
+    @property
+    def b_parts(self) -> int:
+        return self.block_n // self.part_columns
+
+    @property
+    def part_bytes(self) -> int:
+        return self.part_columns * self.block_k * self.operand_bytes
+
+    @property
+    def swaps_operands(self) -> bool:
+        """Whether the B tile is wgmma's left operand, so that A tiles join into a wide right one.
+
+        A wgmma of 64 columns would be held up by its reads of shared memory. The sums come out
+        transposed, so those of a box of pixels cannot be cut into chunks.
+        """
+        can_join = self.block_n == A_TILE_ROWS and self.a_tiles > 1 and self.halo.a_step == 1
+        can_store = self.transposed_a or self.block_n * self.result_bytes <= MAX_ROW_BYTES
+        return can_join and can_store and self.reduced_splits == 1
+
+    @property
+    def joined_products(self) -> int:
+        """Those of Triton's wgmmas that `kernels/joining.py` makes into one."""
+        count = self.a_tiles if self.swaps_operands else self.b_parts
+        columns = count * self.part_columns
+        fits = columns <= max(self.instruction_columns, _MAX_JOINED_COLUMNS)
+        return count if fits else max(count // 2, 1)
 
     @property
     def b_tile_bytes(self) -> int:
@@ -211,15 +239,16 @@ class Pipeline:
     @property
     def buffer_parts(self) -> int:
         """A lone store buffer is used as two halves, so that one fills while the other drains."""
-        is_wide = min(self.owned_columns, *self.b_widths) * self.result_bytes >= MAX_ROW_BYTES
+        is_wide = min(self.owned_columns, self.part_columns) * self.result_bytes >= MAX_ROW_BYTES
+        can_cut = is_wide and (self.transposed_a or not self.swaps_operands)
         has_other_use = "add" in self.operands or self.takes_moments
-        return 2 if self.store_buffers == 1 and is_wide and not has_other_use else 1
+        return 2 if self.store_buffers == 1 and can_cut and not has_other_use else 1
 
     @property
     def store_columns(self) -> int:
         """An A tile's result leaves in chunks of this many columns."""
         widest = MAX_ROW_BYTES // self.result_bytes // self.buffer_parts
-        return min(self.owned_columns, *self.b_widths, widest)
+        return min(self.owned_columns, self.part_columns, widest)
 
     @property
     def store_chunks(self) -> int:

@@ -35,6 +35,7 @@ class ClusterOperations:
         "pause",
         "join_cluster",
         "declare_cluster",
+        "declare_joins",
         "address_of",
         "send_fragments",
         "load_fragments",
@@ -54,6 +55,9 @@ class ClusterOperations:
 
     def declare_cluster(self, size):
         self._cluster.size = size
+
+    def declare_joins(self, count, part_bytes):
+        self._block.joins = count, part_bytes
 
     def join_cluster(self):
         self.joined_warps += self._block.role.warps

@@ -8,6 +8,8 @@ _LINE = re.compile(
     r"^(?:(?P<label>\S+):|\s+/\*\w+\*/\s+(?P<guard>@\S+ )?(?P<code>[^;]*);).*?// (?P<chart>[|+].*)",
     re.MULTILINE,
 )
+_COPY = re.compile("UMOV|UPRMT")
+"""ptxas also copies registers, and halves of them, that nothing goes on to use."""
 
 
 def unwritten_reads(cubin):
@@ -26,7 +28,7 @@ def unwritten_reads(cubin):
         code, marks = line["code"] or "", re.split("[|+]", line["chart"])[column]
         # Where A comes from registers, the two for its descriptor go unused.
         unused = 2 if re.search(r"GMMA\S* R\d+, R", code) else 0
-        if set(sorted(_marked(marks, "vx"))[unused:]) - written:
+        if set(sorted(_marked(marks, "vx"))[unused:]) - written and not _COPY.match(code):
             found.add(code.strip())
         targets = [] if code.startswith("BSSY") else re.findall(r"\.L_x_\d+", code)
         following = [labels[label] for label in targets]

@@ -174,9 +174,9 @@ def _multiply(
     """
     own_a_tile: gl.constexpr = warpgroup // pipeline.teams * pipeline.a_tiles
     halo: gl.constexpr = pipeline.halo
-    parts: gl.constexpr = len(pipeline.b_widths)
+    parts: gl.constexpr = pipeline.b_parts
     count: gl.constexpr = pipeline.a_tiles * parts
-    totals = [_zeros(pipeline.b_widths[nth % parts], pipeline) for nth in unrolled(count)]
+    totals = [_zeros(pipeline.part_columns, pipeline) for _ in unrolled(count)]
     sums = [hopper.warpgroup_mma_init(zeros) for zeros in totals]
     for step in range(stages):
         # Ahead of the loop, ptxas would put this wait before the zeroing of the sums.
@@ -191,16 +191,15 @@ def _multiply(
                 for a_tile in unrolled(pipeline.a_tiles)
             ]
             for nth in gl.static_range(count):
+                left, right = a_tiles[nth // parts], b_parts[nth % parts]
+                if pipeline.swaps_operands:
+                    left, right = right.permute((1, 0)), left.permute((1, 0))
                 started = hopper.warpgroup_mma(
-                    a_tiles[nth // parts],
-                    b_parts[nth % parts],
-                    sums[0],
-                    use_acc=nth_b > 0 or not pipeline.promotes,
-                    is_async=True,
+                    left, right, sums[0], use_acc=nth_b > 0 or not pipeline.promotes, is_async=True
                 )
                 sums = sums[1:] + [started]  # noqa: RUF005
                 # As soon as one product keeps the tensor cores busy.
-                if nth == 0 and (nth_b == 0 or not pipeline.resident):
+                if nth == pipeline.joined_products - 1 and (nth_b == 0 or not pipeline.resident):
                     earlier = wait_for_products(sums, 1)
                     sums = [hopper.warpgroup_mma_init(partial) for partial in earlier]
                     has_previous = (step > 0) | (nth_b > 0)
@@ -246,17 +245,17 @@ def _wait_for_b_tile(b_ring: Ring, count: gl.tensor, pipeline: gl.constexpr) -> 
         # A resident B tile never leaves its first lap.
         wait_until_full(b_ring, slot if pipeline.resident else count)
     return [
-        _b_part(b_ring.buffers[part].index(slot), pipeline.b_widths[part], pipeline)
-        for part in unrolled(len(b_ring.buffers))
+        _b_part(b_ring.buffers.index(slot * pipeline.b_parts + part), pipeline)
+        for part in unrolled(pipeline.b_parts)
     ]
 
 
 @gluon.jit
-def _b_part(box: gl.shared_memory_descriptor, columns: gl.constexpr, pipeline: gl.constexpr) -> Any:
+def _b_part(box: gl.shared_memory_descriptor, pipeline: gl.constexpr) -> Any:
     if pipeline.transposed_b:
-        part = box.reshape([columns, pipeline.block_k]).permute((1, 0))
+        part = box.reshape([pipeline.part_columns, pipeline.block_k]).permute((1, 0))
     else:
-        part = box.reshape([pipeline.block_k, columns])
+        part = box.reshape([pipeline.block_k, pipeline.part_columns])
     return part
 
 

@@ -36,7 +36,7 @@ class TapRange(NamedTuple):
 @gluon.jit
 def produce(
     source: tma.tensor_descriptor,
-    weights: gl.tuple,
+    weights: tma.tensor_descriptor,
     a_ring: Ring,
     b_ring: Ring,
     dealt: Ring,
@@ -74,11 +74,11 @@ def count_stages(job: Job, plan: gl.constexpr) -> Any:
 
 
 @gluon.jit
-def locate_result(job: Job, a_tile: gl.tensor, column: gl.tensor, plan: gl.constexpr) -> Any:
+def locate_result(job: Job, a_tile: gl.tensor, offset: gl.constexpr, plan: gl.constexpr) -> Any:
     return [
         box_position(a_tile, plan, axis) * plan.axes[axis].phase_count + _phase(job, plan, axis)
         for axis in unrolled(plan.rank)
-    ] + [column]
+    ] + [job.first_column + offset]
 
 
 @gluon.jit
@@ -178,7 +178,7 @@ def _load_a_tiles(
 
 @gluon.jit
 def _load_b_tiles(
-    weights: gl.tuple,
+    weights: tma.tensor_descriptor,
     b_ring: Ring,
     stage: gl.tensor,
     job: Job,
@@ -193,12 +193,12 @@ def _load_b_tiles(
             count = stage * halo.b_tiles + shared_tap
             slot = begin_filling_b(b_ring, count, pipeline)
             own_tap = tap + shared_tap * halo.tap_step
-            for part in gl.static_range(len(weights)):
-                column = job.first_column + part * pipeline.b_widths[0]
+            for part in gl.static_range(gl.constexpr(pipeline.b_parts)):
+                column = job.first_column + part * pipeline.part_columns
                 if pipeline.transposed_b:
                     place = [column, own_tap, channel]
                 else:
                     place = [channel, own_tap, column]
-                barrier, buffer = b_ring.full.index(slot), b_ring.buffers[part].index(slot)
-                tma_load(weights[part], in_group(place, job, plan), barrier, buffer)
+                buffer = b_ring.buffers.index(slot * pipeline.b_parts + part)
+                tma_load(weights, in_group(place, job, plan), b_ring.full.index(slot), buffer)
             pace_first_lap(count, plan)

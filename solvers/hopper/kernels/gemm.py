@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from convtune.solvers.hopper.kernels import data, weights
 from convtune.solvers.hopper.kernels.consumer import consume
-from convtune.solvers.hopper.kernels.ptx import declare_cluster, prefetch
+from convtune.solvers.hopper.kernels.ptx import declare_cluster, declare_joins, prefetch
 from convtune.solvers.hopper.kernels.reduction import allocate_inbox
 from convtune.solvers.hopper.kernels.ring import (
     Ring,
@@ -45,7 +45,6 @@ WEIGHTS = DirectionCode(weights.produce, weights.count_stages, weights.locate_re
 def hopper_convolution(
     a_source: tma.tensor_descriptor,
     b_source: tma.tensor_descriptor,
-    b_remainder: tma.tensor_descriptor,
     result: tma.tensor_descriptor,
     tiles: gl.tensor,
     a_memory: gl.tensor,
@@ -65,14 +64,15 @@ def hopper_convolution(
     pipeline: gl.constexpr = plan.pipeline
     if plan.cluster_size > 1:
         declare_cluster(plan.cluster_size)
+    if pipeline.joined_products > 1:
+        declare_joins(pipeline.joined_products, pipeline.part_bytes)
     if len(plan.prefetched_bytes) > 0:
         # The launch before may still run, but L2 is coherent, so this makes no load stale.
         _prefetch_share(b_memory, plan.prefetched_bytes[1], plan.schedule.programs)
         _prefetch_share(a_memory, plan.prefetched_bytes[0], plan.schedule.programs)
     a_tiles = allocate_boxes(a_source, pipeline.a_stages * pipeline.stage_a_tiles)
     a_ring = make_ring(a_tiles, pipeline.a_stages)
-    b_sources = (b_source,) if b_remainder is None else (b_source, b_remainder)
-    b_tiles = [allocate_boxes(source, pipeline.b_stages) for source in b_sources]
+    b_tiles = allocate_boxes(b_source, pipeline.b_stages * pipeline.b_parts)
     if pipeline.in_step:
         b_ring = Ring(b_tiles, a_ring.full, a_ring.empty)
     else:
@@ -120,7 +120,7 @@ def hopper_convolution(
                 ),
             )
             if role < consumers
-            else (direction.produce, (a_source, b_sources, a_ring, b_ring, dealt, tiles, plan))
+            else (direction.produce, (a_source, b_source, a_ring, b_ring, dealt, tiles, plan))
             if role == consumers
             else (deal, (counters, dealt, tiles, plan))
             for role in unrolled(consumers + helpers)

@@ -1,7 +1,7 @@
 """PTX for what Gluon cannot say: clusters of blocks that it takes to be alone, and timing.
 
 Inline assembly can have neither a kernel's directives nor an address in shared memory. For those
-two the kernel leaves a mark, and `rewrite` edits its PTX there.
+two, and for wider wgmmas, the kernel leaves a mark, and `rewrite` edits its PTX there.
 """
 
 import re
@@ -10,6 +10,8 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from convtune.solvers.hopper.kernels.joining import join_products
 
 _MARKED_ARRIVAL = re.compile(
     r"// address wanted(?P<between>(?:(?!\bbra\b).)*?)"
@@ -24,7 +26,7 @@ def rewrite(ptx: str) -> str:
         raise ValueError("this version of Triton arrives at a barrier in a form that is unknown")
     if size := re.search(r"// cluster of (\d+)", ptx):
         ptx = ptx.replace(".reqntid", f".explicitcluster\n.reqnctapercluster {size[1]}\n.reqntid")
-    return ptx
+    return join_products(ptx)
 
 
 @gluon.jit
@@ -37,7 +39,13 @@ def address_of(barrier: gl.shared_memory_descriptor) -> Any:
 
 @gluon.jit
 def declare_cluster(size: gl.constexpr) -> None:
-    _emit(_formatted("// cluster of {}", size))
+    _emit(_formatted("// cluster of {}", (size,)))
+
+
+@gluon.jit
+def declare_joins(count: gl.constexpr, part_bytes: gl.constexpr) -> None:
+    """Each run of so many products has one left operand, and right ones that lie end to end."""
+    _emit(_formatted("// join {} products, {} bytes apart", (count, part_bytes)))
 
 
 @gluon.jit
@@ -103,7 +111,7 @@ def pause(cycles: gl.constexpr) -> None:
             "{{ .reg .pred early; .reg .b32 start, passed; mov.u32 start, %clock;"
             " again: mov.u32 passed, %clock; sub.u32 passed, passed, start;"
             " setp.lt.u32 early, passed, {}; @early bra.uni again; }}",
-            cycles,
+            (cycles,),
         )
     )
 
@@ -119,5 +127,5 @@ def _emit(text: gl.constexpr) -> Any:
 
 
 @gluon.constexpr_function
-def _formatted(template: str, number: int) -> str:
-    return template.format(number)
+def _formatted(template: str, numbers: Any) -> str:
+    return template.format(*map(int, numbers))

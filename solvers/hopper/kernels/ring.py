@@ -14,8 +14,7 @@ from convtune.solvers.hopper.kernels.ptx import pause
 
 
 class Ring(NamedTuple):
-    buffers: gl.shared_memory_descriptor | gl.tuple
-    """An array of tiles. Where they come in parts, a tuple with an array for each."""
+    buffers: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -41,7 +40,7 @@ def init_barrier(
 
 
 @gluon.jit
-def make_ring(buffers: gl.shared_memory_descriptor | gl.tuple, stages: gl.constexpr) -> Ring:
+def make_ring(buffers: gl.shared_memory_descriptor, stages: gl.constexpr) -> Ring:
     return Ring(buffers, allocate_barriers(stages), allocate_barriers(stages))
 
 

@@ -110,8 +110,7 @@ def store_sums(
     """Returns `moments`, with what was stored merged into them."""
     pipeline: gl.constexpr = plan.pipeline
     width: gl.constexpr = pipeline.store_columns
-    layout: gl.constexpr = tile_layout(width, pipeline)
-    parts: gl.constexpr = len(pipeline.b_widths)
+    parts: gl.constexpr = pipeline.b_parts
     if add is not None:
         mbarrier.wait(staging.add_barriers.index(warpgroup), own_turn & 1)
     for a_tile in gl.static_range(gl.constexpr(pipeline.a_tiles)):
@@ -126,16 +125,13 @@ def store_sums(
             )
             chunk = chunks[nth]
             if len(epilogue.steps) > 0:
-                rows = staging.per_channel
-                chunk = apply_steps(
-                    gl.convert_layout(chunk, layout, assert_trivial=True),
-                    read_per_channel(scale, rows, 2 * warpgroup, nth * width, width, layout),
-                    read_per_channel(bias, rows, 2 * warpgroup + 1, nth * width, width, layout),
-                    0 if add is None else buffer.reshape(chunk.shape).load(layout),
-                    epilogue,
-                ).to(result.dtype)
-            if pipeline.transposed_a:
+                chunk = gl.convert_layout(chunk, tile_layout(width, pipeline), assert_trivial=True)
+            if pipeline.transposed_a != pipeline.swaps_operands:
                 chunk = chunk.permute(1, 0)
+            if len(epilogue.steps) > 0:
+                chunk = _apply_epilogue(
+                    chunk, nth * width, scale, bias, add, staging, buffer, epilogue, warpgroup
+                ).to(result.dtype)
             if add is None:
                 tma.store_wait(pipeline.staged_chunks - 1)
             sync_threads()
@@ -147,6 +143,29 @@ def store_sums(
                 # They go round, so that the next chunk's come first.
                 moments = moments[1:] + [merge_box(moments[0], buffer, place, plan)]  # noqa: RUF005
     return moments
+
+
+@gluon.jit
+def _apply_epilogue(
+    chunk: gl.tensor,
+    column: gl.constexpr,
+    scale: gl.tensor,
+    bias: gl.tensor,
+    add: tma.tensor_descriptor,
+    staging: Staging,
+    buffer: gl.shared_memory_descriptor,
+    epilogue: gl.constexpr,
+    warpgroup: gl.constexpr,
+) -> Any:
+    layout: gl.constexpr = chunk.type.layout
+    width: gl.constexpr = chunk.shape[1]
+    return apply_steps(
+        chunk,
+        read_per_channel(scale, staging.per_channel, 2 * warpgroup, column, width, layout),
+        read_per_channel(bias, staging.per_channel, 2 * warpgroup + 1, column, width, layout),
+        0 if add is None else buffer.reshape(chunk.shape).load(layout),
+        epilogue,
+    )
 
 
 @gluon.jit
@@ -162,10 +181,9 @@ def _locate_chunk(
     """Its place in the result, and its buffer. A warpgroup takes its buffers in turn."""
     pipeline: gl.constexpr = plan.pipeline
     first_a_tile = job.first_a_tile + warpgroup // pipeline.teams * pipeline.a_tiles
-    column = job.first_column + chunk % pipeline.store_chunks * pipeline.store_columns
-    place = direction.locate_result(
-        job, first_a_tile + chunk // pipeline.store_chunks, column, plan
-    )
+    a_tile = first_a_tile + chunk // pipeline.store_chunks
+    offset: gl.constexpr = chunk % pipeline.store_chunks * pipeline.store_columns
+    place = direction.locate_result(job, a_tile, offset, plan)
     slot = (own_turn * pipeline.job_chunks + chunk) % pipeline.staged_chunks
     buffer = staging.buffers.index(warpgroup * pipeline.staged_chunks + slot)
     return in_result(place, job, plan), buffer

@@ -32,7 +32,7 @@ from convtune.solvers.shared.overlap import follow_previous_launch
 @gluon.jit
 def produce(
     x: tma.tensor_descriptor,
-    y: gl.tuple,
+    y: tma.tensor_descriptor,
     a_ring: Ring,
     b_ring: Ring,
     dealt: Ring,
@@ -64,9 +64,11 @@ def count_stages(job: Job, plan: gl.constexpr) -> Any:
 
 
 @gluon.jit
-def locate_result(job: Job, a_tile: gl.tensor, column: gl.tensor, plan: gl.constexpr) -> Any:
+def locate_result(job: Job, a_tile: gl.tensor, offset: gl.constexpr, plan: gl.constexpr) -> Any:
     tap, channel = _tap_and_channel(a_tile, plan)
-    return [column, tap, channel]
+    if plan.pipeline.swaps_operands:
+        return [job.first_column, tap, channel + offset]
+    return [job.first_column + offset, tap, channel]
 
 
 @gluon.jit
@@ -114,7 +116,7 @@ def _under_tap(position: gl.tensor, tap: gl.tensor, plan: gl.constexpr, axis: gl
 
 @gluon.jit
 def _load_b_tiles(
-    y: gl.tuple,
+    y: tma.tensor_descriptor,
     b_ring: Ring,
     stage: gl.tensor,
     job: Job,
@@ -127,8 +129,8 @@ def _load_b_tiles(
         count = stage * halo.b_tiles + row
         slot = begin_filling_b(b_ring, count, pipeline)
         pixel = [corner[axis] + (row if axis == halo.axis else 0) for axis in unrolled(plan.rank)]
-        for part in gl.static_range(len(y)):
-            place = pixel + [job.first_column + part * pipeline.b_widths[0]]  # noqa: RUF005
-            barrier, buffer = b_ring.full.index(slot), b_ring.buffers[part].index(slot)
-            tma_load(y[part], in_group(place, job, plan), barrier, buffer)
+        for part in gl.static_range(gl.constexpr(pipeline.b_parts)):
+            place = pixel + [job.first_column + part * pipeline.part_columns]  # noqa: RUF005
+            buffer = b_ring.buffers.index(slot * pipeline.b_parts + part)
+            tma_load(y, in_group(place, job, plan), b_ring.full.index(slot), buffer)
         pace_first_lap(count, plan)

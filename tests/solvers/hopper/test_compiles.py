@@ -80,9 +80,26 @@ CASES = {
         f"convbfp16 -n 128 -c 112 -H 14 -W 14 -k 672 -y 1 -x 1 -F 4 {NHWC}",
         {"warpgroups": 1, "slabs": 2, "stages": 6, "splits": 8, "cluster": True},
     ),
-    "B tiles in two parts, in pairs": (
+    "B tiles in parts, in pairs": (
         f"convfp16 -n 2 -c 320 -H 64 -W 64 -k 320 -y 3 -x 3 -p 1 -q 1 -F 2 {NHWC}",
         {"block_n": 160, "stages": 4},
+    ),
+    "swapped, with every operand of an epilogue": (
+        f"convfp16 -n 8 -c 64 -H 14 -W 14 -k 64 -y 3 -x 3 -p 1 -q 1 -F 2 {NHWC}"
+        " --epilogue scale,bias,add,silu,stats",
+        {"warpgroups": 1, "slabs": 3, "halo": True},
+    ),
+    "swapped weights, in two joins": (
+        f"convfp16 -n 8 -c 64 -H 14 -W 14 -k 64 -y 3 -x 3 -p 1 -q 1 -F 4 {NHWC}",
+        {"warpgroups": 1, "slabs": 4, "splits": 2},
+    ),
+    "swapped 8-bit floats": (
+        f"convfp8 -n 8 -c 128 -H 14 -W 14 -k 64 -y 3 -x 3 -F 1 {NHWC} --epilogue scale",
+        {"slabs": 2, "block_k": 128},
+    ),
+    "the widest join, in the fewest registers": (
+        f"convint8 -n 8 -c 256 -H 12 -W 12 -k 192 -y 1 -x 1 -F 1 {NHWC}",
+        {"warpgroups": 3, "block_n": 192},
     ),
     "dynamic, by phases": (
         f"convfp16 -n 128 -c 256 -H 56 -W 56 -k 128 -y 1 -x 1 -u 2 -v 2 -F 2 {NHWC} --epilogue add",
@@ -118,7 +135,10 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
             assert metadata["shared"] <= plan.pipeline.shared_bytes
             declared = re.findall(rb"\.reqnctapercluster (\d+)", ptx)
             assert list(map(int, declared or [1])) == [plan.cluster_size]
-            assert b"wgmma.mma_async" in ptx
+            pipeline = plan.pipeline
+            part = min(pipeline.part_columns, pipeline.instruction_columns)
+            widths = set(map(int, re.findall(rb"wgmma\.mma_async\S*m64n(\d+)", ptx)))
+            assert widths == {part * pipeline.joined_products}
             assert not abandoned_barriers(next(s.content for s in stages if s.name == "ttgir"))
             assert not unwritten_reads(code.image)
 
