@@ -71,7 +71,7 @@ def estimate_cycles(
 
     products = stages * pipeline.stage_products
     product_bytes = products * pipeline.operand_bytes
-    columns = min(pipeline.part_columns, pipeline.instruction_columns) * pipeline.joined_products
+    columns = pipeline.joined_columns
     operand_bytes = product_bytes * (1 / A_TILE_ROWS + 1 / columns)
     multiplying = max(
         product_bytes / 2 / rates.products * _narrowness(columns),

@@ -8,7 +8,7 @@ whatever fills the card evenly.
 from dataclasses import dataclass, replace
 from math import prod
 
-from convtune.solvers.shared.arithmetic import next_power_of_2
+from convtune.solvers.shared.arithmetic import ceil_div, next_power_of_2
 from convtune.solvers.shared.epilogue import per_channel_bytes
 
 A_TILE_ROWS = 64
@@ -26,6 +26,7 @@ _FIRST_LAP_PACE = 0.45
 _MAX_STAGGERED_STAGES = 3
 _SATURATING_COLUMNS = 128
 """The sums with which one warpgroup keeps the tensor cores busy."""
+_MIN_EXACT_COLUMNS, _OVERHANGING_COLUMNS = 32, 64
 _MAX_JOINED_COLUMNS = 192
 """The widest wgmma that fits in the 128 registers with which any block is launched."""
 _BARRIER_BYTES = 1024
@@ -168,12 +169,18 @@ class Pipeline:
 
     @property
     def part_columns(self) -> int:
-        """Triton's shapes are powers of two, so a B tile of another width comes in equal parts."""
-        return self.block_n & -self.block_n
+        """Triton's shapes are powers of two, so a B tile of another width comes in equal parts.
+
+        They overhang it, where exact ones would give TMA short rows or many instructions.
+        """
+        exact = _power_of_2_factor(self.block_n)
+        if exact == self.block_n or (self.transposed_b and exact >= _MIN_EXACT_COLUMNS):
+            return exact
+        return _OVERHANGING_COLUMNS
 
     @property
     def b_parts(self) -> int:
-        return self.block_n // self.part_columns
+        return ceil_div(self.block_n, self.part_columns)
 
     @property
     def part_bytes(self) -> int:
@@ -193,14 +200,18 @@ class Pipeline:
     @property
     def joined_products(self) -> int:
         """Those of Triton's wgmmas that `kernels/joining.py` makes into one."""
-        count = self.a_tiles if self.swaps_operands else self.b_parts
-        columns = count * self.part_columns
-        fits = columns <= max(self.instruction_columns, _MAX_JOINED_COLUMNS)
-        return count if fits else max(count // 2, 1)
+        if not self.swaps_operands:
+            return self.b_parts
+        fits = self.a_tiles * A_TILE_ROWS <= max(self.instruction_columns, _MAX_JOINED_COLUMNS)
+        return self.a_tiles if fits else self.a_tiles // 2
+
+    @property
+    def joined_columns(self) -> int:
+        return self.joined_products * A_TILE_ROWS if self.swaps_operands else self.block_n
 
     @property
     def b_tile_bytes(self) -> int:
-        return self.block_n * self.block_k * self.operand_bytes
+        return self.b_parts * self.part_bytes
 
     @property
     def in_step(self) -> bool:
@@ -237,18 +248,24 @@ class Pipeline:
         return min(self.a_stages - 1, (self.b_stages - 1) / self.halo.b_tiles)
 
     @property
-    def buffer_parts(self) -> int:
-        """A lone store buffer is used as two halves, so that one fills while the other drains."""
-        is_wide = min(self.owned_columns, self.part_columns) * self.result_bytes >= MAX_ROW_BYTES
-        can_cut = is_wide and (self.transposed_a or not self.swaps_operands)
-        has_other_use = "add" in self.operands or self.takes_moments
-        return 2 if self.store_buffers == 1 and can_cut and not has_other_use else 1
+    def buffer_columns(self) -> int:
+        return min(self.owned_columns, self.part_columns, MAX_ROW_BYTES // self.result_bytes)
 
     @property
     def store_columns(self) -> int:
-        """An A tile's result leaves in chunks of this many columns."""
-        widest = MAX_ROW_BYTES // self.result_bytes // self.buffer_parts
-        return min(self.owned_columns, self.part_columns, widest)
+        """An A tile's result leaves in chunks of this many columns.
+
+        A lone store buffer is used as two halves, so that one fills while the other drains.
+        """
+        is_wide = self.buffer_columns * self.result_bytes == MAX_ROW_BYTES
+        can_cut = is_wide and (self.transposed_a or not self.swaps_operands)
+        has_other_use = "add" in self.operands or self.takes_moments
+        halves = 2 if self.store_buffers == 1 and can_cut and not has_other_use else 1
+        return min(self.buffer_columns // halves, _power_of_2_factor(self.block_n))
+
+    @property
+    def buffer_parts(self) -> int:
+        return self.buffer_columns // self.store_columns
 
     @property
     def store_chunks(self) -> int:
@@ -402,3 +419,7 @@ class Plan:
         return replace(
             self, schedule=replace(schedule, row_tiles=0), axes=(endless, *self.axes[1:])
         )
+
+
+def _power_of_2_factor(number: int) -> int:
+    return number & -number

@@ -158,8 +158,8 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
     row_bytes = config.block_k * multiplied_type(problem).itemsize
     if not MIN_ROW_BYTES <= row_bytes <= MAX_ROW_BYTES:
         raise InvalidConfigError(f"block_k must span {MIN_ROW_BYTES} to {MAX_ROW_BYTES} bytes")
-    if config.block_n.bit_count() > 2:
-        raise InvalidConfigError("block_n must be a power of two, or the sum of two")
+    if config.block_n % 16 and problem.direction is not Direction.WRW:
+        raise InvalidConfigError("block_n must be a multiple of 16, except for backward weights")
     if config.ping_pong and config.warpgroups != 2:
         raise InvalidConfigError("ping_pong takes two warpgroups")
     if problem.direction is Direction.WRW and (config.resident or config.block_k != A_TILE_ROWS):

@@ -24,7 +24,7 @@ from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.occupancy import WARPGROUP_WARPS, resident_blocks
 from convtune.solvers.shared.typed import InvalidConfigError
 
-BLOCK_NS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
+BLOCK_NS = (16, 32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 176, 192, 256)
 BLOCK_KS = (16, 32, 64, 128)
 MAX_STAGES = 12
 MAX_SPLITS = 256
@@ -131,10 +131,11 @@ def _shallow_configs(problem: Problem) -> Iterator[HopperConfig]:
 
 
 def _suits(block_n: int, columns: int) -> bool:
-    """A B tile in two parts must waste no more columns than one of 64 would."""
+    """Unless it is a power of two, it must be the narrowest that takes so few blocks."""
     if block_n.bit_count() > 1:
-        is_narrow = block_n < min(columns, 64)
-        return not is_narrow and round_up(columns, block_n) <= round_up(columns, 64)
+        blocks = ceil_div(columns, block_n)
+        narrowest = min(width for width in BLOCK_NS if width * blocks >= columns)
+        return block_n == narrowest and block_n >= min(columns, 64)
     return min(columns, 64) <= block_n < 2 * round_up(columns, 16)
 
 

@@ -65,7 +65,7 @@ class ThreadBlock:
     def __init__(self, program, cluster, overlaps_previous_launch):
         self.program, self.cluster = program, cluster
         self.allocations, self.roles, self.landings = [], [], []
-        self.warps, self.waited_first, self.joins = 0, True, (1, 0)
+        self.warps, self.waited_first, self.joins = 0, True, (1, 0, None)
         self.role = Role()
         self.operations = ClusterOperations(self)
         self._overlaps = overlaps_previous_launch
@@ -246,28 +246,30 @@ class ThreadBlock:
             terms = np.count_nonzero(right.array.astype(np.float32), axis=0).max()
             accumulator.narrow_terms = terms + (accumulator.narrow_terms if use_acc else 0)
             require(accumulator.narrow_terms <= MAX_NARROW_TERMS, "a narrow sum is too long")
-        self._check_join(left, right)
-        self.role.products.append((left, right, accumulator, use_acc))
+        self.role.products.append((left, right, self._join(left, right), accumulator, use_acc))
         return accumulator
 
-    def _check_join(self, left, right):
-        """A card runs them as one wgmma, which knows only the first one's operands."""
-        count, part_bytes = self.joins
+    def _join(self, left, right):
+        """How many of its columns a card multiplies. It sees only a run's first operands."""
+        count, part_bytes, columns = self.joins
+        if columns is None:
+            return right.shape[1]
         run = self.role.run
-        if count > 1:
-            run.append((left.array.ctypes.data, right.array.ctypes.data - len(run) * part_bytes))
-            require(run[-1] == run[0], "joined products do not lie end to end")
-            self.role.run = run if len(run) < count else []
+        run.append((left.array.ctypes.data, right.array.ctypes.data - len(run) * part_bytes))
+        require(run[-1] == run[0], "joined products do not lie end to end")
+        self.role.run = run if len(run) < count else []
+        return columns - (len(run) - 1) * right.shape[1]
 
     @np.errstate(invalid="ignore")
     def warpgroup_mma_wait(self, left_running, deps):
         """An accumulator that is still running stays opaque, so reading it fails."""
         require(not self.role.run, "a wait comes between joined products")
         while len(self.role.products) > left_running * self.joins[0]:
-            left, right, accumulator, use_acc = self.role.products.popleft()
+            left, right, columns, accumulator, use_acc = self.role.products.popleft()
             left = left.array if isinstance(left, Shared) else left
             dtype = accumulator.total.dtype
             product = left.astype(dtype) @ right.array.astype(dtype)
+            product[:, columns:] = 0
             accumulator.total = accumulator.total + product if use_acc else product
             accumulator.running -= 1
         results = [each if each.running else each.finished() for each in deps]

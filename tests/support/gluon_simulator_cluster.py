@@ -56,8 +56,8 @@ class ClusterOperations:
     def declare_cluster(self, size):
         self._cluster.size = size
 
-    def declare_joins(self, count, part_bytes):
-        self._block.joins = count, part_bytes
+    def declare_joins(self, count, part_bytes, columns):
+        self._block.joins = count, part_bytes, columns
 
     def join_cluster(self):
         self.joined_warps += self._block.role.warps

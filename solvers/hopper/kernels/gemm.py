@@ -64,8 +64,8 @@ def hopper_convolution(
     pipeline: gl.constexpr = plan.pipeline
     if plan.cluster_size > 1:
         declare_cluster(plan.cluster_size)
-    if pipeline.joined_products > 1:
-        declare_joins(pipeline.joined_products, pipeline.part_bytes)
+    if pipeline.joined_columns != pipeline.part_columns:
+        declare_joins(pipeline.joined_products, pipeline.part_bytes, pipeline.joined_columns)
     if len(plan.prefetched_bytes) > 0:
         # The launch before may still run, but L2 is coherent, so this makes no load stale.
         _prefetch_share(b_memory, plan.prefetched_bytes[1], plan.schedule.programs)

@@ -43,9 +43,13 @@ def declare_cluster(size: gl.constexpr) -> None:
 
 
 @gluon.jit
-def declare_joins(count: gl.constexpr, part_bytes: gl.constexpr) -> None:
+def declare_joins(count: gl.constexpr, part_bytes: gl.constexpr, columns: gl.constexpr) -> None:
     """Each run of so many products has one left operand, and right ones that lie end to end."""
-    _emit(_formatted("// join {} products, {} bytes apart", (count, part_bytes)))
+    _emit(
+        _formatted(
+            "// join {} products, {} bytes apart, into {} columns", (count, part_bytes, columns)
+        )
+    )
 
 
 @gluon.jit

@@ -121,7 +121,13 @@ def store_sums(
             )
         for nth in gl.static_range(gl.constexpr(pipeline.store_chunks)):
             place, buffer = _locate_chunk(
-                staging, job, own_turn, a_tile * len(chunks) + nth, plan, direction, warpgroup
+                staging,
+                job,
+                own_turn,
+                a_tile * pipeline.store_chunks + nth,
+                plan,
+                direction,
+                warpgroup,
             )
             chunk = chunks[nth]
             if len(epilogue.steps) > 0:

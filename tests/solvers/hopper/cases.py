@@ -36,8 +36,8 @@ def random_problem(choose, direction):
     return Problem(
         direction,
         choose([1, 2, 5, 33]),
-        groups * choose([1, 3, 8, 20, 64, 72]),
-        groups * choose([3, 16, 20, 72]),
+        groups * choose([1, 3, 8, 20, 64, 72, 112]),
+        groups * choose([3, 16, 20, 72, 112]),
         axes,
         groups,
         *[dtype] * 3,
@@ -67,11 +67,13 @@ def random_case(seed, direction, wanted, **changes):
 
 EVERY_DIRECTION = [{}, {"ping_pong": True}, {"warpgroups": 3}, {"splits": 2}, {"splits": 3}]
 EVERY_DIRECTION += [{"cluster": True, "splits": 2}, {"block_n": 160}, {"dynamic": True}]
+EVERY_DIRECTION += [{"block_n": 48}, {"block_n": 64, "slabs": 3}, {"block_n": 64, "slabs": 4}]
 DATA = [{"halo": True}, {"resident": True}, {"halo": True, "resident": True}, {"block_k": 16}]
+DATA += [{"block_n": 64, "slabs": 2, "halo": True}]
 DATA += [{"cluster": True, "splits": 5, "block_k": 16}]
 DATA += [{"dynamic": True, "resident": True, "ping_pong": True, "block_n": 32}]
 WEIGHTS = [{"halo": True}, {"halo": True, "splits": 2}, {"splits": 20}]
-WEIGHTS += [{"cluster": True, "splits": 7}]
+WEIGHTS += [{"cluster": True, "splits": 7}, {"block_n": 104}, {"block_n": 64, "halo": True}]
 FOLDED = [{"fold": "width"}, {"fold": "rows"}]
 FEATURES = [
     *((Direction.FWD, wanted) for wanted in EVERY_DIRECTION + DATA + FOLDED),

@@ -101,6 +101,15 @@ CASES = {
         f"convint8 -n 8 -c 256 -H 12 -W 12 -k 192 -y 1 -x 1 -F 1 {NHWC}",
         {"warpgroups": 3, "block_n": 192},
     ),
+    "weights, in chunks of 8": (
+        f"convfp16 -n 64 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1 -F 4 {NHWC}",
+        {"warpgroups": 1, "slabs": 3, "block_n": 104, "halo": True},
+    ),
+    "overhanging parts, with every operand of an epilogue": (
+        f"convfp16 -n 8 -c 144 -H 14 -W 14 -k 64 -y 1 -x 1 -F 2 {NHWC}"
+        " --epilogue scale,bias,add,silu,stats",
+        {"warpgroups": 3, "block_n": 144},
+    ),
     "dynamic, by phases": (
         f"convfp16 -n 128 -c 256 -H 56 -W 56 -k 128 -y 1 -x 1 -u 2 -v 2 -F 2 {NHWC} --epilogue add",
         {"ping_pong": True, "block_n": 128, "resident": True, "dynamic": True},
@@ -116,6 +125,8 @@ CASES = {
     ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }
+HALVED = ("widest tile", "widest instruction, in convint8", "most sums, with alarms")
+"""Triton itself makes two wgmmas of these."""
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -135,10 +146,8 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
             assert metadata["shared"] <= plan.pipeline.shared_bytes
             declared = re.findall(rb"\.reqnctapercluster (\d+)", ptx)
             assert list(map(int, declared or [1])) == [plan.cluster_size]
-            pipeline = plan.pipeline
-            part = min(pipeline.part_columns, pipeline.instruction_columns)
             widths = set(map(int, re.findall(rb"wgmma\.mma_async\S*m64n(\d+)", ptx)))
-            assert widths == {part * pipeline.joined_products}
+            assert widths == {128 if name in HALVED else plan.pipeline.joined_columns}
             assert not abandoned_barriers(next(s.content for s in stages if s.name == "ttgir"))
             assert not unwritten_reads(code.image)
 
