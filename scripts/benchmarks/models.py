@@ -1,6 +1,6 @@
 """Whole models under torch.compile, in its default mode and with convtune's back end.
 
-They run in fp16 and channels last, with and without a CUDA graph. Each PART is meant to take under
+They run in fp16 and channels last, with and without a CUDA graph. Each PART takes under
 10 minutes. Exits 1 if a target is missed.
 """
 
