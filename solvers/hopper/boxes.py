@@ -7,7 +7,8 @@ from math import prod
 
 from convtune.core.problem import Axis
 from convtune.solvers.hopper.operands import PixelAxis
-from convtune.solvers.hopper.plan import A_TILE_ROWS, Halo, Phase, TiledAxis
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS, Halo
+from convtune.solvers.hopper.plan import Phase, TiledAxis
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.phases import outputs_by_tap, phase_steps
 

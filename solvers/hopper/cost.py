@@ -5,7 +5,8 @@ from math import prod
 
 from convtune.core.problem import Direction, Problem
 from convtune.solvers.hopper.operands import Operands
-from convtune.solvers.hopper.plan import A_TILE_ROWS, PARTIAL_BYTES, Pipeline, Plan, TiledAxis
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS, PARTIAL_BYTES, Pipeline
+from convtune.solvers.hopper.plan import Plan, TiledAxis
 from convtune.solvers.hopper.planning import a_role
 from convtune.solvers.shared.arithmetic import ceil_div, soft_maximum
 from convtune.solvers.shared.packing import Packing

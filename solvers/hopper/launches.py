@@ -11,7 +11,8 @@ from convtune.core.target import Target
 from convtune.solvers.hopper.kernels.gemm import DATA, WEIGHTS, hopper_convolution
 from convtune.solvers.hopper.kernels.ptx import rewrite
 from convtune.solvers.hopper.operands import Operands, has_filter_transposed, multiplied_type
-from convtune.solvers.hopper.plan import A_TILE_ROWS, COUNTER_BYTES, Plan
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS
+from convtune.solvers.hopper.plan import COUNTER_BYTES, Plan
 from convtune.solvers.hopper.planning import a_role, b_role, registers_of
 from convtune.solvers.igemm.repair import ALARMS, with_repair
 from convtune.solvers.igemm.statistics import FUSED_SHARES, with_statistics

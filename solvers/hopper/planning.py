@@ -20,18 +20,16 @@ from convtune.solvers.hopper.operands import (
     multiplied_type,
     why_cannot_fold,
 )
-from convtune.solvers.hopper.plan import (
+from convtune.solvers.hopper.pipeline import (
     A_TILE_ROWS,
+    MAX_JOINED_COLUMNS,
     MAX_ROW_BYTES,
     MIN_ROW_BYTES,
     PARTIAL_BYTES,
-    TILES_AHEAD,
     Halo,
     Pipeline,
-    Plan,
-    Schedule,
-    TiledAxis,
 )
+from convtune.solvers.hopper.plan import TILES_AHEAD, Plan, Schedule, TiledAxis
 from convtune.solvers.shared.arithmetic import ceil_div
 from convtune.solvers.shared.epilogue import Epilogue
 from convtune.solvers.shared.typed import InvalidConfigError
@@ -158,8 +156,10 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
     row_bytes = config.block_k * multiplied_type(problem).itemsize
     if not MIN_ROW_BYTES <= row_bytes <= MAX_ROW_BYTES:
         raise InvalidConfigError(f"block_k must span {MIN_ROW_BYTES} to {MAX_ROW_BYTES} bytes")
-    if config.block_n % 16 and problem.direction is not Direction.WRW:
-        raise InvalidConfigError("block_n must be a multiple of 16, except for backward weights")
+    if config.block_n % 16:
+        raise InvalidConfigError("block_n must be a multiple of 16")
+    if config.block_n.bit_count() > 1 and config.block_n > MAX_JOINED_COLUMNS:
+        raise InvalidConfigError(f"a block_n over {MAX_JOINED_COLUMNS} must be a power of two")
     if config.ping_pong and config.warpgroups != 2:
         raise InvalidConfigError("ping_pong takes two warpgroups")
     if problem.direction is Direction.WRW and (config.resident or config.block_k != A_TILE_ROWS):

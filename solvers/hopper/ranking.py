@@ -11,7 +11,8 @@ from convtune.core.problem import Direction, Problem
 from convtune.core.target import Target
 from convtune.solvers.hopper.cost import estimate_cycles
 from convtune.solvers.hopper.operands import FOLDS, lay_out, multiplied_type, why_cannot_fold
-from convtune.solvers.hopper.plan import A_TILE_ROWS, MAX_ROW_BYTES, Pipeline, Plan
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS, MAX_ROW_BYTES, Pipeline
+from convtune.solvers.hopper.plan import Plan
 from convtune.solvers.hopper.planning import (
     MAX_CLUSTER_SIZE,
     HopperConfig,
@@ -24,7 +25,7 @@ from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.occupancy import WARPGROUP_WARPS, resident_blocks
 from convtune.solvers.shared.typed import InvalidConfigError
 
-BLOCK_NS = (16, 32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 176, 192, 256)
+BLOCK_NS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 BLOCK_KS = (16, 32, 64, 128)
 MAX_STAGES = 12
 MAX_SPLITS = 256

@@ -8,7 +8,7 @@ from convtune.core.problem import Problem
 from convtune.core.target import Target
 from convtune.solvers.hopper import ranking
 from convtune.solvers.hopper.operands import FOLDS, lay_out
-from convtune.solvers.hopper.plan import A_TILE_ROWS
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS
 from convtune.solvers.hopper.planning import HopperConfig, make_plan
 from convtune.solvers.shared.card import why_not_hopper
 from convtune.solvers.shared.typed import InvalidConfigError, TypedSolver, space_of

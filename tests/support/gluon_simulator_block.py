@@ -56,7 +56,7 @@ class Role:
         self.warps = warps
         self.resume = threading.Semaphore(0)
         self.is_ready = lambda: True
-        self.products, self.stores, self.run = deque(), deque(), []
+        self.products, self.stores, self.joining = deque(), deque(), []
         self.copies, self.copy_groups = [], deque()
         self.may_touch_memory = False
 
@@ -254,16 +254,16 @@ class ThreadBlock:
         count, part_bytes, columns = self.joins
         if columns is None:
             return right.shape[1]
-        run = self.role.run
+        run = self.role.joining
         run.append((left.array.ctypes.data, right.array.ctypes.data - len(run) * part_bytes))
         require(run[-1] == run[0], "joined products do not lie end to end")
-        self.role.run = run if len(run) < count else []
+        self.role.joining = run if len(run) < count else []
         return columns - (len(run) - 1) * right.shape[1]
 
     @np.errstate(invalid="ignore")
     def warpgroup_mma_wait(self, left_running, deps):
         """An accumulator that is still running stays opaque, so reading it fails."""
-        require(not self.role.run, "a wait comes between joined products")
+        require(not self.role.joining, "a wait comes between joined products")
         while len(self.role.products) > left_running * self.joins[0]:
             left, right, columns, accumulator, use_acc = self.role.products.popleft()
             left = left.array if isinstance(left, Shared) else left

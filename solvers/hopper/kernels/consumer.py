@@ -20,7 +20,7 @@ from convtune.solvers.hopper.kernels.storing import (
     tile_layout,
 )
 from convtune.solvers.hopper.kernels.turns import Turn, first_turn, next_turn
-from convtune.solvers.hopper.plan import A_TILE_ROWS
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS
 from convtune.solvers.shared.epilogue_staging import stage_per_channel
 from convtune.solvers.shared.gluon import (
     sync_threads,

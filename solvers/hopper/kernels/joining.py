@@ -32,12 +32,23 @@ def join_products(ptx: str) -> str:
 def _joined(pieces: list[str], count: int, part_bytes: int, columns: int) -> list[str]:
     """They are products and what lies between. The last does the work of all."""
     products = [list(_WGMMA.finditer(product)) for product in pieces[::2]]
-    lefts = {tuple(wgmma["left"] for wgmma in product) for product in products}
-    if len(products) < count or len(lefts) > 1 or _BRANCH_OR_WAIT.search("".join(pieces)):
+    if len(products) < count or not _can_join(products, pieces):
         raise ValueError("this version of Triton issues wgmmas in a form that is unknown")
     steps = zip(*products, strict=True)
     last = _WGMMA.sub(lambda _: _wide_wgmma(next(steps), part_bytes, columns), pieces[-1])
     return [*(_GROUPING.sub("", _WGMMA.sub("", piece)) for piece in pieces[:-1]), last]
+
+
+def _can_join(products: list[list[re.Match[str]]], pieces: list[str]) -> bool:
+    """They share their left operands, and nothing needs one's sums before the last has started."""
+    lefts = {tuple(wgmma["left"] for wgmma in product) for product in products}
+    if len(lefts) > 1 or not all(products) or _BRANCH_OR_WAIT.search("".join(pieces)):
+        return False
+    for nth, (first, *_) in enumerate(products):
+        later = _WGMMA.sub("", "".join(pieces[2 * nth :])[first.end() :])
+        if set(first["sums"].split(",")) & set(re.findall(r"%\w+", later)):
+            return False
+    return True
 
 
 def _wide_wgmma(parts: tuple[re.Match[str], ...], part_bytes: int, columns: int) -> str:

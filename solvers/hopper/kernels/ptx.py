@@ -1,7 +1,7 @@
 """PTX for what Gluon cannot say: clusters of blocks that it takes to be alone, and timing.
 
 Inline assembly can have neither a kernel's directives nor an address in shared memory. For those
-two, and for wider wgmmas, the kernel leaves a mark, and `rewrite` edits its PTX there.
+two, and for joined products, the kernel leaves a mark, and `rewrite` edits its PTX.
 """
 
 import re

@@ -14,7 +14,7 @@ from convtune.solvers.hopper.kernels.jobs import Job
 from convtune.solvers.hopper.kernels.ptx import address_of, load_fragments, send_fragments
 from convtune.solvers.hopper.kernels.ring import allocate_barriers, init_barrier
 from convtune.solvers.hopper.kernels.storing import tile_layout
-from convtune.solvers.hopper.plan import A_TILE_ROWS, PARTIAL_BYTES
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS, PARTIAL_BYTES
 from convtune.solvers.shared.gluon import across, down, split_columns
 
 _ROWS = gl.constexpr(A_TILE_ROWS)

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from convtune.solvers.hopper.kernels.jobs import Job
-from convtune.solvers.hopper.plan import A_TILE_ROWS
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS
 from convtune.solvers.shared.epilogue_moments import (
     Moments,
     merge_tile,

@@ -73,7 +73,7 @@ DATA += [{"block_n": 64, "slabs": 2, "halo": True}]
 DATA += [{"cluster": True, "splits": 5, "block_k": 16}]
 DATA += [{"dynamic": True, "resident": True, "ping_pong": True, "block_n": 32}]
 WEIGHTS = [{"halo": True}, {"halo": True, "splits": 2}, {"splits": 20}]
-WEIGHTS += [{"cluster": True, "splits": 7}, {"block_n": 104}, {"block_n": 64, "halo": True}]
+WEIGHTS += [{"cluster": True, "splits": 7}, {"block_n": 64, "halo": True}]
 FOLDED = [{"fold": "width"}, {"fold": "rows"}]
 FEATURES = [
     *((Direction.FWD, wanted) for wanted in EVERY_DIRECTION + DATA + FOLDED),

@@ -7,7 +7,7 @@ import pytest
 
 from convtune.core.launches import MAIN_LAUNCH
 from convtune.formats import read_case
-from convtune.solvers.hopper.plan import Pipeline
+from convtune.solvers.hopper.pipeline import Pipeline
 from convtune.solvers.hopper.planning import HopperConfig, make_plan
 from tests.solvers.hopper.cases import H200, SOLVER
 from tests.support.barriers import abandoned_barriers
@@ -101,14 +101,10 @@ CASES = {
         f"convint8 -n 8 -c 256 -H 12 -W 12 -k 192 -y 1 -x 1 -F 1 {NHWC}",
         {"warpgroups": 3, "block_n": 192},
     ),
-    "weights, in chunks of 8": (
-        f"convfp16 -n 64 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1 -F 4 {NHWC}",
-        {"warpgroups": 1, "slabs": 3, "block_n": 104, "halo": True},
-    ),
     "overhanging parts, with every operand of an epilogue": (
-        f"convfp16 -n 8 -c 144 -H 14 -W 14 -k 64 -y 1 -x 1 -F 2 {NHWC}"
+        f"convfp16 -n 8 -c 160 -H 14 -W 14 -k 64 -y 1 -x 1 -F 2 {NHWC}"
         " --epilogue scale,bias,add,silu,stats",
-        {"warpgroups": 3, "block_n": 144},
+        {"warpgroups": 3, "block_n": 160},
     ),
     "dynamic, by phases": (
         f"convfp16 -n 128 -c 256 -H 56 -W 56 -k 128 -y 1 -x 1 -u 2 -v 2 -F 2 {NHWC} --epilogue add",

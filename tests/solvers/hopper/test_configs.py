@@ -93,10 +93,11 @@ def test_repacks_only_what_tma_cannot_address(line, fold, repacked):
     assert "".join(role for role in "xwy" if not packings[role].is_identity) == repacked
 
 
-def test_a_probed_width_of_three_parts_is_invalid():
+@pytest.mark.parametrize(("block_n", "reason"), [(24, "multiple of 16"), (224, "power of two")])
+def test_a_probed_width_that_no_wgmma_can_join_is_invalid(block_n, reason):
     problem = problem_of(f"{LAYER} -F 1")
-    config = SOLVER.default_config(problem, H200) | {"block_n": 112}
-    assert "sum of two" in SOLVER.why_invalid(problem, config, H200)
+    config = SOLVER.default_config(problem, H200) | {"block_n": block_n}
+    assert reason in SOLVER.why_invalid(problem, config, H200)
 
 
 def test_a_pointwise_convolution_is_one_flat_product():
@@ -159,10 +160,15 @@ def test_no_listed_cluster_has_to_wait_for_another():
         assert (spare, clusters <= at_once[plan.cluster_size]) == (0, True)
 
 
-@pytest.mark.parametrize(("channels", "block_n"), [(96, 96), (160, 160), (320, 160), (256, 128)])
-def test_the_default_tile_wastes_no_columns(channels, block_n):
-    line = f"convfp16 -n 2 -c 320 -H 64 -W 64 -k {channels} -y 3 -x 3 -p 1 -q 1 -F 1 {NHWC}"
-    assert SOLVER.default_config(problem_of(line), H200)["block_n"] == block_n
+@pytest.mark.parametrize("channels", [96, 160, 320, 256])
+def test_the_default_tile_wastes_no_columns(channels):
+    line = f"convfp16 -n 4 -c 320 -H 64 -W 64 -k {channels} -y 3 -x 3 -p 1 -q 1 -F 1 {NHWC}"
+    assert channels % SOLVER.default_config(problem_of(line), H200)["block_n"] == 0
+
+
+def test_a_few_columns_are_wasted_to_fill_the_card():
+    line = f"convfp16 -n 64 -c 3072 -H 7 -W 7 -k 768 -y 1 -x 1 -F 1 {NHWC}"
+    assert SOLVER.default_config(problem_of(line), H200)["block_n"] == 160
 
 
 @pytest.mark.parametrize(
