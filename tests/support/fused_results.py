@@ -60,4 +60,6 @@ def check(solver, problem, fields, operands=None, tolerance=0):
         np.testing.assert_allclose(result, expected, tolerance, tolerance, err_msg=repr(problem))
         if "mean" in got and np.isfinite(result).all():
             np.testing.assert_allclose(got["mean"], result.mean(1), 1e-6, 1e-7 * result.std())
-            np.testing.assert_allclose(got["variance"], result.var(1), 4e-6)
+            # A constant channel deviates from its rounded mean by up to an ulp.
+            ulp = np.spacing(np.float32(abs(result.mean(1)).max()))
+            np.testing.assert_allclose(got["variance"], result.var(1), 4e-6, ulp**2)

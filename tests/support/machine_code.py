@@ -8,7 +8,7 @@ _LINE = re.compile(
     r"^(?:(?P<label>\S+):|\s+/\*\w+\*/\s+(?P<guard>@\S+ )?(?P<code>[^;]*);).*?// (?P<chart>[|+].*)",
     re.MULTILINE,
 )
-_COPY = re.compile("UMOV|UPRMT")
+_COPY = re.compile("U?MOV|UPRMT")
 """ptxas also copies registers, and halves of them, that nothing goes on to use."""
 
 
