@@ -6,6 +6,7 @@ whatever fills the card evenly.
 """
 
 from dataclasses import dataclass
+from math import gcd
 
 from convtune.solvers.shared.arithmetic import ceil_div, next_power_of_2
 from convtune.solvers.shared.epilogue import per_channel_bytes
@@ -117,7 +118,7 @@ class Pipeline:
 
         Where exact ones would give TMA many short rows, wider ones overhang the tile.
         """
-        exact = _power_of_2_factor(self.block_n)
+        exact = gcd(self.block_n, next_power_of_2(self.block_n))
         is_few = self.block_n <= _MAX_NARROW_PARTS * exact
         return exact if self.transposed_b or is_few else _OVERHANGING_COLUMNS
 
@@ -204,7 +205,7 @@ class Pipeline:
         can_cut = is_wide and (self.transposed_a or not self.swaps_operands)
         has_other_use = "add" in self.operands or self.takes_moments
         halves = 2 if self.store_buffers == 1 and can_cut and not has_other_use else 1
-        return min(self.buffer_columns // halves, _power_of_2_factor(self.block_n))
+        return gcd(self.buffer_columns // halves, self.block_n)
 
     @property
     def buffer_parts(self) -> int:
@@ -264,7 +265,3 @@ class Pipeline:
             + self.warpgroups * own
             + _BARRIER_BYTES * (2 if self.inbox_bytes else 1)
         )
-
-
-def _power_of_2_factor(number: int) -> int:
-    return number & -number

@@ -39,7 +39,7 @@ def address_of(barrier: gl.shared_memory_descriptor) -> Any:
 
 @gluon.jit
 def declare_cluster(size: gl.constexpr) -> None:
-    _emit(_formatted("// cluster of {}", (size,)))
+    _emit(_formatted("// cluster of {}", size))
 
 
 @gluon.jit
@@ -47,7 +47,7 @@ def declare_joins(count: gl.constexpr, part_bytes: gl.constexpr, columns: gl.con
     """Each run of so many products has one left operand, and right ones that lie end to end."""
     _emit(
         _formatted(
-            "// join {} products, {} bytes apart, into {} columns", (count, part_bytes, columns)
+            "// join {} products, {} bytes apart, into {} columns", count, part_bytes, columns
         )
     )
 
@@ -115,7 +115,7 @@ def pause(cycles: gl.constexpr) -> None:
             "{{ .reg .pred early; .reg .b32 start, passed; mov.u32 start, %clock;"
             " again: mov.u32 passed, %clock; sub.u32 passed, passed, start;"
             " setp.lt.u32 early, passed, {}; @early bra.uni again; }}",
-            (cycles,),
+            cycles,
         )
     )
 
@@ -131,5 +131,5 @@ def _emit(text: gl.constexpr) -> Any:
 
 
 @gluon.constexpr_function
-def _formatted(template: str, numbers: Any) -> str:
-    return template.format(*map(int, numbers))
+def _formatted(template: str, *numbers: int) -> str:
+    return template.format(*numbers)

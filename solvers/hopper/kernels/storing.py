@@ -130,8 +130,6 @@ def store_sums(
                 warpgroup,
             )
             chunk = chunks[nth]
-            if len(epilogue.steps) > 0:
-                chunk = gl.convert_layout(chunk, tile_layout(width, pipeline), assert_trivial=True)
             if pipeline.transposed_a != pipeline.swaps_operands:
                 chunk = chunk.permute(1, 0)
             if len(epilogue.steps) > 0:
