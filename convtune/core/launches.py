@@ -39,6 +39,9 @@ class TensorMap:
     steps: tuple[int, ...] | None = None
     """How far apart, on each axis, the elements of a box lie. None takes neighbours."""
     offset: int = 0
+    corners: tuple[tuple[int, int], ...] | None = None
+    """For TMA's im2col mode, where `box` is pixels by channels. On each spatial axis, the offsets
+    of the first window from the first pixel, and of the last window from the last."""
 
 
 @dataclass(frozen=True)

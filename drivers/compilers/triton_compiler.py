@@ -127,7 +127,9 @@ def parameters(launch: Launch, code: CodeObject) -> list[Parameter]:
         if not isinstance(argument, TensorMap):
             flat.append(scalar_parameter(argument))
             continue
-        dtype, strides = argument.dtype, [value_parameter("i64", n) for n in argument.strides]
+        # Triton takes a map to have the rank of its box, which an im2col one exceeds.
+        dtype, rank = argument.dtype, len(argument.box)
+        strides = [value_parameter("i64", stride) for stride in argument.strides[-rank:]]
         if layout := next(layouts, None):
             element = {"dtype": dtype.value, "itemsize": dtype.itemsize}
             flat.append({"kind": "tensor_map", **asdict(argument), **element, **layout})
@@ -138,7 +140,7 @@ def parameters(launch: Launch, code: CodeObject) -> list[Parameter]:
             # Flags follow, such as "pad with NaN". All are off; their number varies by version.
             while declared[len(flat)] == "i1":
                 flat.append(value_parameter("i1", 0))
-        flat += [value_parameter("i32", size) for size in argument.shape] + strides
+        flat += [value_parameter("i32", size) for size in argument.shape[-rank:]] + strides
     # Triton's global and profile scratch, which these kernels do not use.
     flat += [value_parameter("i64", 0)] * 2
     if len(flat) != len(declared):

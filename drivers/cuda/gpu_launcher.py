@@ -191,13 +191,19 @@ class Parameters:
         data_type, itemsize = _TENSOR_MAP_TYPES[view["dtype"]], view["itemsize"]
         rank = len(view["shape"])
         steps = view["steps"] or [1] * rank
-        # The hardware counts a box in elements passed over, and lists axes fastest first.
-        spans = [size * step for size, step in zip(view["box"], steps, strict=True)]
+        if view["corners"]:
+            encoder, (pixels, channels) = "TensorMapEncodeIm2col", view["box"]
+            lower, upper = zip(*view["corners"], strict=True)
+            box = [_fastest_first(c_int, lower), _fastest_first(c_int, upper), channels, pixels]
+        else:
+            # The hardware counts a box in elements passed over.
+            spans = [size * step for size, step in zip(view["box"], steps, strict=True)]
+            encoder, box = "TensorMapEncodeTiled", [_fastest_first(c_uint32, spans)]
         geometry = (
-            (c_uint64 * rank)(*reversed(view["shape"])),
-            (c_uint64 * rank)(*(stride * itemsize for stride in reversed(view["strides"][:-1]))),
-            (c_uint32 * rank)(*reversed(spans)),
-            (c_uint32 * rank)(*reversed(steps)),
+            _fastest_first(c_uint64, view["shape"]),
+            _fastest_first(c_uint64, [stride * itemsize for stride in view["strides"][:-1]]),
+            *box,
+            _fastest_first(c_uint32, steps),
         )
         no_interleave = zero_fill = 0
         modes = (no_interleave, view["swizzle"], _L2_PROMOTION_128B, zero_fill)
@@ -207,8 +213,8 @@ class Parameters:
             base = c_void_p(address + view["offset"] * itemsize)
             call = _library("cuda")
             arguments = (descriptor, data_type, rank, base, *geometry, *modes)
-            if status := call.function("TensorMapEncodeTiled")(*arguments):
-                error = call.error("TensorMapEncodeTiled", status)
+            if status := call.function(encoder)(*arguments):
+                error = call.error(encoder, status)
                 if status != _INVALID_VALUE:
                     raise error
                 raise DescriptorError(
@@ -217,6 +223,11 @@ class Parameters:
             return descriptor.raw
 
         self._descriptors.append((descriptor, view["buffer"], encode))
+
+
+def _fastest_first(element: Any, values: Sequence[int]) -> Any:
+    """As the driver lists axes. A map of one axis has no strides, but still needs their array."""
+    return (element * max(len(values), 1))(*reversed(values))
 
 
 class Launcher:

@@ -3,17 +3,21 @@
 import functools
 import itertools
 from dataclasses import replace
-from math import prod
+from math import prod, sqrt
 
 from convtune.core.problem import Axis
 from convtune.solvers.hopper.operands import PixelAxis
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS, Halo
-from convtune.solvers.hopper.plan import Phase, TiledAxis
+from convtune.solvers.hopper.plan import POINTWISE, Phase, TiledAxis
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.phases import outputs_by_tap, phase_steps
 
 _LARGEST_TMA_STEP = 8
 _LARGEST_TMA_SPAN = 256
+_IM2COL_BITS = (16, 8, 5)
+"""Of a corner or a shift, with one, two and three spatial axes."""
+_WORTH_SKIPPING = 0.96
+"""If more of an axis's boxes than this reach the source, its padding is not planned for."""
 _ROWS_PER_STAGE = (4, 7, 5, 3, 2)
 """For the halo of backward weights, best first."""
 
@@ -87,20 +91,24 @@ def cut_into_boxes(
             for axis, (along, box) in enumerate(zip(axes, shape, strict=True))
         ]
 
-    def preference(shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Least waste, then the longest runs of memory."""
-        return (-prod(counts(shape)), *reversed(shape))
+    def shares(shape: tuple[int, ...]) -> list[float]:
+        return [
+            _planned_share(along, box) if skip_padding and axis != halo_axis else 1
+            for axis, (along, box) in enumerate(zip(axes, shape, strict=True))
+        ]
+
+    def preference(shape: tuple[int, ...]) -> tuple[float, ...]:
+        """Least work, then the longest runs of memory. Not every program skips its share."""
+        return (-prod(counts(shape)) * sqrt(prod(shares(shape))), *reversed(shape))
 
     shape = max(_box_shapes(axes, halo_axis), key=preference, default=None)
     if shape is None:
         return None
-    boxes = counts(shape)
+    boxes, inside = counts(shape), shares(shape)
     total = prod(boxes)
-    # Boxes of nothing but images stay on one pixel, so that a tile's boxes skip the same taps.
-    stays_on_pixel = shape[0] == A_TILE_ROWS
+    # A tile skips only what all its boxes can, so it should not move along the padded axes.
     fastest_first = sorted(
-        range(len(axes)),
-        key=lambda axis: (axis != halo_axis, axis > 0 or not stays_on_pixel, -axis),
+        range(len(axes)), key=lambda axis: (axis != halo_axis, -inside[axis], -axis)
     )
     # The last run's spare boxes must fall off the end, where TMA drops them, and not wrap round.
     boxes[fastest_first[-1]] += run
@@ -112,10 +120,47 @@ def cut_into_boxes(
             box=shape[axis],
             boxes=boxes[axis],
             box_period=period,
-            skips_padding=skip_padding and _some_box_misses(axes[axis], shape[axis]),
+            skips_padding=inside[axis] < 1,
         )
         period *= boxes[axis]
     return tuple(cut), total
+
+
+@functools.lru_cache(maxsize=64)
+def cut_into_runs(axes: tuple[TiledAxis, ...]) -> tuple[tuple[TiledAxis, ...], int] | None:
+    """Likewise for im2col, which needs a batch, if only of one image."""
+    batch, *spatial = axes
+    if (batch.phases, batch.stride, batch.corners) != (POINTWISE, 1, (0, 0)):
+        image = TiledAxis(1, 1, 1, 1, 1, 1, POINTWISE)
+        batch, spatial = image, list(axes)
+    if not spatial or not all(_fits_im2col(along, len(spatial)) for along in spatial):
+        return None
+    cut: list[TiledAxis] = []
+    period = 1
+    for along in reversed(spatial):
+        cut.insert(0, replace(along, boxes=along.positions, box_period=period))
+        period *= along.positions
+    endless = replace(batch, boxes=0, box_period=period)
+    return (endless, *cut), ceil_div(batch.positions * period, A_TILE_ROWS)
+
+
+def boxes_reached(along: TiledAxis, box: int) -> list[range]:
+    """For each tap of each phase, the boxes in which it reads more than padding."""
+    step, boxes = box * along.stride, ceil_div(along.positions, box)
+    return [
+        range(
+            max(ceil_div(-offset - (box - 1) * along.stride, step), 0),
+            min(ceil_div(along.source_size - offset, step), boxes),
+        )
+        for phase in along.phases
+        for offset in range(phase.offset, phase.offset + phase.taps * along.spacing, along.spacing)
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def share_inside(along: TiledAxis, box: int) -> float:
+    reached = boxes_reached(along, box)
+    return sum(map(len, reached)) / (len(reached) * ceil_div(along.positions, box))
 
 
 def overhang_reads_source(axes: tuple[TiledAxis, ...], run: int, halo_axis: int) -> bool:
@@ -139,13 +184,16 @@ def _box_shapes(axes: tuple[TiledAxis, ...], halo_axis: int) -> list[tuple[int, 
     return [shape for shape in shapes if prod(shape) == A_TILE_ROWS]
 
 
-def _some_box_misses(along: TiledAxis, box: int) -> bool:
-    """Whether a tap of the first or the last box reads nothing but padding."""
-    last_box = (along.positions - 1) // box * box
-    return any(
-        (box - 1) * along.stride + phase.offset < 0
-        or last_box * along.stride + phase.offset + (phase.taps - 1) * along.spacing
-        >= along.source_size
-        for phase in along.phases
-        if phase.taps
+def _planned_share(along: TiledAxis, box: int) -> float:
+    share = share_inside(along, box)
+    return share if share < _WORTH_SKIPPING else 1
+
+
+def _fits_im2col(along: TiledAxis, spatial_axes: int) -> bool:
+    limit = 2 ** _IM2COL_BITS[spatial_axes - 1]
+    return (
+        along.phase_count == 1
+        and along.stride <= _LARGEST_TMA_STEP
+        and (along.phases[0].taps - 1) * along.spacing < limit
+        and all(-limit // 2 <= corner < limit // 2 for corner in along.corners)
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from convtune.core.problem import Direction, Problem
+from convtune.solvers.hopper.boxes import boxes_reached, share_inside
 from convtune.solvers.hopper.operands import Operands
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS, PARTIAL_BYTES, Pipeline
 from convtune.solvers.hopper.plan import Plan, TiledAxis
@@ -123,27 +124,27 @@ def _chunk_cycles(problem: Problem, plan: Plan, rates: Rates) -> float:
 
 
 def _stages_of_busiest(problem: Problem, plan: Plan, tiles: int) -> float:
-    parts = tiles * ceil_div(plan.summed_parts, plan.schedule.splits)
-    if problem.direction is Direction.WRW:
-        return parts
-    axes = [along for axis, along in enumerate(plan.axes) if axis != plan.pipeline.halo.axis]
-    taps = prod(sum(phase.taps for phase in along.phases) for along in axes)
-    # Some program's first tile lies inside the image, and skips nothing.
-    skipped = (1 - prod(map(_share_inside, axes))) * (1 - 1 / tiles)
-    return parts * taps * (1 - skipped)
+    """One of its tiles is taken to be the longest, and the others to be average."""
+    is_weights = problem.direction is Direction.WRW
+    stages = ceil_div(plan.summed_parts, plan.schedule.splits)
+    average = longest = 1.0
+    for axis, along in enumerate(plan.axes):
+        if not is_weights and axis != plan.pipeline.halo.axis:
+            stages *= sum(phase.taps for phase in along.phases)
+        if along.skips_padding:
+            # A tile of data may cover several boxes of an axis.
+            boxes = 1 if is_weights else ceil_div(plan.pipeline.team_a_tiles, along.box_period)
+            average *= share_inside(along, boxes * along.box)
+            longest *= _longest_share(along, boxes * along.box, is_weights)
+    return max(stages * (longest + (tiles - 1) * average), 1)
 
 
-def _share_inside(along: TiledAxis) -> float:
-    """About how many of an axis's taps reach more than padding."""
-    if not along.skips_padding:
-        return 1
-    overhangs = [
-        max(0, -offset - (along.box - 1) * along.stride)
-        + max(0, offset + (along.positions - along.box) * along.stride - along.source_size + 1)
-        for phase in along.phases
-        for offset in range(phase.offset, phase.offset + phase.taps * along.spacing, along.spacing)
-    ]
-    return max(0.1, 1 - sum(overhangs) / len(overhangs) / (along.positions * along.stride))
+def _longest_share(along: TiledAxis, box: int, is_weights: bool) -> float:
+    """Of the boxes under one tap, or of the taps of the middle box."""
+    reached, boxes = boxes_reached(along, box), ceil_div(along.positions, box)
+    if is_weights:
+        return max(map(len, reached)) / boxes
+    return sum(boxes // 2 in each for each in reached) / len(reached)
 
 
 def _row_cost(problem: Problem, operands: Operands, plan: Plan, rates: Rates) -> float:

@@ -55,7 +55,18 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         return replace(described, steps=steps) if max(steps) > 1 else described
 
     def pixels(role: Role, channels: int) -> TensorMap:
-        return tensor_map(role, _pixel_axes(operands, plan, role, channels))
+        if plan.im2col:
+            pixel_stride = operands.packings[role].stride("W")
+            axes = [_MapAxis(plan.box_axes[0].positions, pixel_stride, A_TILE_ROWS)]
+        else:
+            axes = _pixel_axes(operands, plan, role)
+        return tensor_map(role, [*axes, _MapAxis(operands.channels[role], 1, channels)])
+
+    def windows(role: Role) -> TensorMap:
+        channels = _MapAxis(operands.channels[role], 1)
+        described = tensor_map(role, [*_window_axes(operands, plan, role), channels])
+        corners = tuple(along.corners for along in plan.axes[1:])
+        return replace(described, box=(A_TILE_ROWS, plan.pipeline.block_k), corners=corners)
 
     def filters(box_rows: int, box_length: int) -> TensorMap:
         length = operands.channels["w"]
@@ -76,15 +87,16 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         part = (pipeline.part_columns, pipeline.block_k)
         b_source = filters(*(part if pipeline.transposed_b else reversed(part)))
         result = pixels(problem.result_role, pipeline.store_columns)
+    source = a_role(problem)
     registers = registers_of(pipeline)
     launch = Launch(
         Jit(hopper_convolution, edit_ptx=rewrite),
         arguments={
-            "a_source": pixels(a_role(problem), pipeline.block_k),
+            "a_source": windows(source) if plan.im2col else pixels(source, pipeline.block_k),
             "b_source": b_source,
             "result": result,
             "tiles": plan.schedule.tiles,
-            "a_memory": buffers[a_role(problem)],
+            "a_memory": buffers[source],
             "b_memory": buffers[b_role(problem)],
         },
         grid=(plan.schedule.programs,),
@@ -107,7 +119,7 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
     return with_optional(launch, _COUNTERS, plan.schedule.counters > 0)
 
 
-def _pixel_axes(operands: Operands, plan: Plan, role: Role, channels: int) -> list[_MapAxis]:
+def _pixel_axes(operands: Operands, plan: Plan, role: Role) -> list[_MapAxis]:
     """Only x is ever stepped through: as a strided source, or as a result written by phases."""
     axes = []
     for pixel_axis, along in zip(operands.axes, plan.axes, strict=True):
@@ -117,4 +129,14 @@ def _pixel_axes(operands: Operands, plan: Plan, role: Role, channels: int) -> li
             axes.append(_MapAxis(axis.size, pixel_axis.x_stride, along.box, step))
         else:
             axes.append(_MapAxis(axis.out, pixel_axis.y_stride, along.box))
-    return [*axes, _MapAxis(operands.channels[role], 1, channels)]
+    return axes
+
+
+def _window_axes(operands: Operands, plan: Plan, role: Role) -> list[_MapAxis]:
+    strides = [each.x_stride if role == "x" else each.y_stride for each in operands.axes]
+    if plan.rank > len(strides):
+        strides.insert(0, operands.packings[role].count)
+    return [
+        _MapAxis(along.source_size, stride, step=along.stride)
+        for along, stride in zip(plan.axes, strides, strict=True)
+    ]

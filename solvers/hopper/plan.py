@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from convtune.solvers.hopper.pipeline import Pipeline
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS, Pipeline
 
 TILES_AHEAD = 3
 """How many a program may have drawn and not begun, under a dynamic schedule."""
@@ -24,6 +24,9 @@ class Phase:
     """An index into the filter's flattened taps."""
     offset: int
     """The source pixel that the first tap reads for position 0."""
+
+
+POINTWISE = (Phase(1, 0, 0),)
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class TiledAxis:
     phase_period: int = 1
     """Likewise for phases."""
     skips_padding: bool = False
-    """Whether a tile leaves out the taps that fall wholly in the padding."""
+    """Whether a tile leaves out the boxes of the source that lie wholly in the padding."""
 
     @property
     def phase_count(self) -> int:
@@ -59,6 +62,12 @@ class TiledAxis:
     def cuts_boxes(self) -> bool:
         """Whether the result may end within a box, and not only between two."""
         return self.box > 1 and self.result_size % (self.box * self.phase_count) > 0
+
+    @property
+    def corners(self) -> tuple[int, int]:
+        """As a `TensorMap`'s."""
+        first = self.phases[0].offset
+        return first, first + (self.positions - 1) * self.stride - (self.source_size - 1)
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,11 @@ class Plan:
     pipeline: Pipeline
     schedule: Schedule
     axes: tuple[TiledAxis, ...]
+    im2col: bool
+    """Whether a box is 64 consecutive positions, across the ends of rows and images.
+
+    `axes` then number the positions, as if each were a box.
+    """
     channel_blocks: int
     """The source's channels, in blocks of `block_k`."""
     summed_parts: int
@@ -110,6 +124,25 @@ class Plan:
     @property
     def rank(self) -> int:
         return len(self.axes)
+
+    @property
+    def box_axes(self) -> tuple[TiledAxis, ...]:
+        """Those of the tensor whose pixels are the positions, as its tensor map has them."""
+        if not self.im2col:
+            return self.axes
+        pixels = prod(along.positions for along in self.axes)
+        return (TiledAxis(pixels, pixels, pixels, 1, 1, 1, POINTWISE, A_TILE_ROWS, 0),)
+
+    @property
+    def overhangs(self) -> bool:
+        """Whether boxes reach past the end of a row or an image."""
+        return self.rank > 1 and any(along.positions % along.box for along in self.axes)
+
+    @property
+    def slowest_first(self) -> tuple[int, ...]:
+        """The order in which boxes are numbered, as indices into `box_axes`."""
+        periods = [along.box_period for along in self.box_axes]
+        return tuple(sorted(range(len(periods)), key=periods.__getitem__, reverse=True))
 
     @property
     def partials(self) -> int:
@@ -127,8 +160,8 @@ class Plan:
     @property
     def box_strides(self) -> tuple[int, ...]:
         """The rows of an A tile from one pixel to the next, along each axis."""
-        boxes = [along.box for along in self.axes]
-        return tuple(prod(boxes[axis + 1 :]) for axis in range(self.rank))
+        boxes = [along.box for along in self.box_axes]
+        return tuple(prod(boxes[axis + 1 :]) for axis in range(len(boxes)))
 
     @property
     def shares(self) -> int:

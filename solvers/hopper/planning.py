@@ -10,6 +10,7 @@ from convtune.core.target import Target
 from convtune.solvers.hopper.boxes import (
     axes_with_taps,
     cut_into_boxes,
+    cut_into_runs,
     find_halo,
     overhang_reads_source,
 )
@@ -89,6 +90,8 @@ class HopperConfig:
     """The splits of a tile are a cluster of blocks, which adds them with no further launch."""
     dynamic: bool = False
     """Each tile goes to whichever program is free."""
+    im2col: bool = False
+    """A tiles are runs of pixels in place of boxes, so that only the last can overhang."""
 
     @property
     def reduced_splits(self) -> int:
@@ -118,7 +121,10 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
 
     halo = pipeline.halo
     run = halo.b_tiles if is_weights else pipeline.team_a_tiles
-    cut = cut_into_boxes(axes, run, halo.axis, skip_padding=not (is_weights or config.resident))
+    if config.im2col:
+        cut = cut_into_runs(axes)
+    else:
+        cut = cut_into_boxes(axes, run, halo.axis, _can_skip_padding(pipeline, channel_blocks))
     if cut is None:
         raise InvalidConfigError("no box of 64 pixels is within TMA's limits on strides")
     axes, boxes = cut
@@ -129,19 +135,27 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
     _check_rank(problem, config, operands)
     schedule = _schedule(problem, config, ceil_div(a_tiles, pipeline.team_a_tiles), axes, target)
     if is_weights:
-        makes_false_nans = overhang_reads_source(axes, run, halo.axis)
+        makes_false_nans = not config.im2col and overhang_reads_source(axes, run, halo.axis)
     else:
         makes_false_nans = _folds_in_false_nans(problem, config)
     return Plan(
         pipeline,
         schedule,
         axes,
+        config.im2col,
         channel_blocks,
         summed_parts,
         makes_false_nans,
         _cluster_size(config, schedule, target),
         _prefetched_bytes(problem, operands, schedule),
     )
+
+
+def _can_skip_padding(pipeline: Pipeline, channel_blocks: int) -> bool:
+    if not pipeline.transposed_a:
+        return not pipeline.resident
+    # Only if most tiles lie under one tap, or one row of them.
+    return pipeline.halo.axis >= 0 or channel_blocks >= pipeline.team_a_tiles
 
 
 def _folds_in_false_nans(problem: Problem, config: HopperConfig) -> bool:
@@ -169,6 +183,8 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
         raise InvalidConfigError(f"backward data takes strides of at most {_MAX_PHASES}")
     if config.resident and (config.splits > 1 or problem.groups > 1):
         raise InvalidConfigError("a resident filter needs one split and one group")
+    if config.im2col and (config.halo or config.fold != "none" or problem.groups > 1):
+        raise InvalidConfigError("im2col takes no halo, fold or groups")
     if config.dynamic and "stats" in problem.epilogue:
         raise InvalidConfigError("dynamic would merge the statistics in another order on each run")
     if config.reduced_splits > 1:
@@ -182,7 +198,7 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
 
 def _check_rank(problem: Problem, config: HopperConfig, operands: Operands) -> None:
     is_split = config.has_partials and problem.direction is not Direction.WRW
-    rank = is_split + (problem.groups > 1) + len(operands.axes) + 1
+    rank = is_split + (problem.groups > 1) + (1 if config.im2col else len(operands.axes)) + 1
     if rank > _MAX_TMA_AXES:
         raise InvalidConfigError(
             f"splits, groups, pixels and channels make {rank} axes, and TMA has {_MAX_TMA_AXES}"

@@ -96,11 +96,7 @@ def _shape(config: HopperConfig) -> tuple[int, ...]:
 
 def _candidates(problem: Problem, target: Target) -> Iterator[tuple[HopperConfig, Plan]]:
     """Valid configs, each with as many stages as fit."""
-    for shallow in _shallow_configs(problem):
-        try:
-            unsplit = make_plan(problem, shallow, target)
-        except InvalidConfigError:
-            continue
+    for shallow, unsplit in _unsplit_plans(problem, target):
         for splits, cluster in _ways_to_split(unsplit, target):
             with contextlib.suppress(InvalidConfigError):
                 config = replace(shallow, splits=splits, cluster=cluster)
@@ -113,6 +109,16 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[HopperConfig
                 # With one job each, the second warpgroup would never get its turn.
                 if not config.ping_pong or plan.schedule.jobs > plan.schedule.programs:
                     yield config, plan
+
+
+def _unsplit_plans(problem: Problem, target: Target) -> Iterator[tuple[HopperConfig, Plan]]:
+    """With im2col too, where boxes overhang."""
+    for config in _shallow_configs(problem):
+        with contextlib.suppress(InvalidConfigError):
+            yield config, (boxed := make_plan(problem, config, target))
+            if boxed.overhangs:
+                twin = replace(config, im2col=True)
+                yield twin, make_plan(problem, twin, target)
 
 
 def _shallow_configs(problem: Problem) -> Iterator[HopperConfig]:

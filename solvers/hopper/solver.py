@@ -39,6 +39,7 @@ class HopperSolver(TypedSolver[HopperConfig]):
         fold=FOLDS,
         cluster=(False, True),
         dynamic=(False, True),
+        im2col=(False, True),
     )
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:

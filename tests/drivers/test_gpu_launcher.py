@@ -18,6 +18,7 @@ PTX = ".version 7.8\n.target sm_90\n.entry f() {}"
 CODE = binary_compiler.compile_launch(Launch(Binary(PTX, "f", (32, 2), 48)), HOPPER)
 TENSOR_MAP = {"kind": "tensor_map", "buffer": "x", "dtype": "fp16", "itemsize": 2, "offset": 0}
 TENSOR_MAP |= {"shape": [9, 24], "strides": [8, 1], "box": [8, 8], "steps": None, "swizzle": 0}
+TENSOR_MAP |= {"corners": None}
 
 
 class Library:
@@ -72,6 +73,17 @@ def test_each_binding_keeps_its_own_pointers_and_tensor_maps(cuda):
         block = block._obj
         found = [ctypes.c_uint64.from_address(each).value for each in block[:4]]
         assert found == [3 * at + 4, at, 7, 2 * at + 16]
+
+
+def test_an_im2col_map_reaches_the_driver_fastest_axis_first(cuda):
+    view = TENSOR_MAP | {"shape": [2, 5, 7, 16], "strides": [560, 112, 16, 1], "box": [64, 32]}
+    view |= {"steps": [1, 2, 1, 1], "corners": [[-1, -2], [-3, 0]]}
+    gpu_launcher.Launcher(CODE.image, CODE.metadata, [view], (1,))({"x": 2**40})
+    geometry = cuda.calls["cuTensorMapEncodeIm2col"][4:11]
+    shape, strides, lower, upper, channels, pixels, steps = geometry
+    assert (list(shape), list(strides)) == ([16, 7, 5, 2], [32, 224, 1120])
+    assert (list(lower), list(upper), list(steps)) == ([-3, -1], [0, -2], [1, 1, 2, 1])
+    assert (channels, pixels) == (32, 64)
 
 
 @pytest.mark.parametrize("refusal", [201, 400])

@@ -170,8 +170,8 @@ class ThreadBlock:
         self.pause_until(lambda: True)
         return pointer.exchange(change)
 
-    def tma_load(self, descriptor, corner, barrier, buffer):
-        values = self.load(*descriptor.box_at(corner), other=0)
+    def tma_load(self, descriptor, corner, barrier, buffer, shifts=()):
+        values = self.load(*descriptor.box_at(corner, shifts), other=0)
         buffer.store(poison(buffer.dtype))
 
         def land():

@@ -37,6 +37,7 @@ class ClusterOperations:
         "declare_cluster",
         "declare_joins",
         "address_of",
+        "load_windows",
         "send_fragments",
         "load_fragments",
     )
@@ -58,6 +59,9 @@ class ClusterOperations:
 
     def declare_joins(self, count, part_bytes, columns):
         self._block.joins = count, part_bytes, columns
+
+    def load_windows(self, source, corner, shifts, channel, barrier, buffer):
+        self._block.tma_load(source, [*corner, channel], barrier, buffer, shifts)
 
     def join_cluster(self):
         self.joined_warps += self._block.role.warps

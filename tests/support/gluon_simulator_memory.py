@@ -171,7 +171,7 @@ def store_vectors(memory, values, addresses, is_wanted):
 
 
 class Descriptor:
-    """A tensor map, held to the limits of `cuTensorMapEncodeTiled`."""
+    """A tensor map, held to the limits of the driver's encoders."""
 
     layout = None
 
@@ -179,9 +179,9 @@ class Descriptor:
         self.view, self.memory = view, memory
         self.dtype = memory.dtype
         self.shape = list(view.box)
-        self.steps = view.steps or (1,) * len(view.box)
+        self.steps = view.steps or (1,) * len(view.shape)
         last = view.offset + np.dot(np.subtract(view.shape, 1), view.strides)
-        spans = np.multiply(view.box, self.steps)
+        spans = view.box if view.corners else np.multiply(view.box, self.steps)
         aligned = [view.offset, view.box[-1], *view.strides[:-1]]
         require(last < memory.size, "a tensor map reaches outside its buffer")
         require(len(view.shape) <= 5, "a tensor map has over five axes")
@@ -193,13 +193,33 @@ class Descriptor:
     def block_type(self):
         return self
 
-    def box_at(self, corner):
+    def box_at(self, corner, shifts=()):
         """The box's elements, and which of them lie inside the tensor."""
         view = self.view
         require(corner[-1] * self.memory.itemsize % 16 == 0, "a box is not 16-byte aligned")
-        ranges = zip(corner, view.box, self.steps, strict=True)
-        grids = np.ix_(*(int(start) + step * np.arange(size) for start, size, step in ranges))
+        require(bool(view.corners) == bool(shifts), "a load's mode is not its tensor map's")
+        if view.corners:
+            grids = self._windows_from(corner, shifts)
+        else:
+            ranges = zip(corner, view.box, self.steps, strict=True)
+            grids = np.ix_(*(int(start) + step * np.arange(size) for start, size, step in ranges))
         offsets, inside = view.offset, True
         for grid, size, stride in zip(grids, view.shape, view.strides, strict=True):
             offsets, inside = offsets + grid * stride, inside & (grid >= 0) & (grid < size)
         return Pointers(self.memory, offsets), inside
+
+    def _windows_from(self, corner, shifts):
+        """im2col's coordinates. At the end of its windows an axis starts again, and carries."""
+        view, limit = self.view, 2 ** {1: 16, 2: 8, 3: 5}[len(shifts)]
+        require(all(0 <= shift < limit for shift in shifts), "a shift is out of range")
+        require(all(-limit <= 2 * each < limit for each in np.ravel(view.corners)), "a far corner")
+        image, *starts, channel = map(int, corner)
+        moves = np.arange(view.box[0])[:, None]
+        grids = [channel + np.arange(view.box[1])]
+        spatial = zip(starts, shifts, view.corners, view.shape[1:-1], self.steps[1:-1], strict=True)
+        for start, shift, (lower, upper), size, step in reversed(list(spatial)):
+            windows = range(lower, size + upper, step)
+            require(start in windows, "a load starts outside the windows")
+            moves, window = np.divmod(windows.index(start) + moves, len(windows))
+            grids.insert(0, lower + window * step + int(shift))
+        return [image + moves, *grids]

@@ -8,9 +8,11 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from convtune.solvers.hopper.kernels.jobs import (
     Job,
+    advance,
     box_position,
     in_group,
     job_of_turn,
+    load_a_tile,
     share_of_sum,
 )
 from convtune.solvers.hopper.kernels.ptx import join_cluster
@@ -21,8 +23,11 @@ from convtune.solvers.hopper.kernels.ring import (
     pace_first_lap,
 )
 from convtune.solvers.hopper.kernels.turns import first_turn, next_turn
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS
 from convtune.solvers.shared.gluon import tma_load, unrolled
 from convtune.solvers.shared.overlap import follow_previous_launch
+
+_ROWS = gl.constexpr(A_TILE_ROWS)
 
 
 class TapRange(NamedTuple):
@@ -52,8 +57,11 @@ def produce(
     while turn.number < turn.end:
         job = job_of_turn(turn, plan)
         tap_ranges = [_tap_range(job, plan, axis) for axis in unrolled(plan.rank)]
-        corners = [_source_corner(job, a_tile, plan) for a_tile in unrolled(pipeline.stage_a_tiles)]
-        first_block, end_block = share_of_sum(job, plan)
+        corners = [
+            _source_corner(job, a_tile, tap_ranges, plan)
+            for a_tile in unrolled(pipeline.stage_a_tiles)
+        ]
+        first_block, end_block = share_of_sum(job, plan.summed_parts, plan)
         counters = [gl.to_tensor(0) for _ in unrolled(plan.rank)]
         for _ in range(_count_taps(tap_ranges)):
             tap, shifts = _tap_and_shifts(counters, tap_ranges, plan)
@@ -62,34 +70,38 @@ def produce(
                 _load_a_tiles(source, a_ring, stage, job, corners, shifts, channel, plan)
                 _load_b_tiles(weights, b_ring, stage, job, tap, channel, plan)
                 stage += 1
-            counters = _advance(counters, tap_ranges)
+            counters = advance(counters, [tap_ranges[axis].taps for axis in unrolled(plan.rank)])
         turn = next_turn(turn, dealt, tiles, plan)
 
 
 @gluon.jit
 def count_stages(job: Job, plan: gl.constexpr) -> Any:
-    first_block, end_block = share_of_sum(job, plan)
+    first_block, end_block = share_of_sum(job, plan.summed_parts, plan)
     tap_ranges = [_tap_range(job, plan, axis) for axis in unrolled(plan.rank)]
     return _count_taps(tap_ranges) * (end_block - first_block)
 
 
 @gluon.jit
 def locate_result(job: Job, a_tile: gl.tensor, offset: gl.constexpr, plan: gl.constexpr) -> Any:
-    return [
-        box_position(a_tile, plan, axis) * plan.axes[axis].phase_count + _phase(job, plan, axis)
-        for axis in unrolled(plan.rank)
-    ] + [job.first_column + offset]
+    axes: gl.constexpr = plan.box_axes
+    pixel = [_result_pixel(job, a_tile, gl.constexpr(axes[axis])) for axis in unrolled(len(axes))]
+    return pixel + [job.first_column + offset]  # noqa: RUF005
 
 
 @gluon.jit
-def _phase(job: Job, plan: gl.constexpr, axis: gl.constexpr) -> Any:
-    return job.phase // plan.axes[axis].phase_period % plan.axes[axis].phase_count
+def _result_pixel(job: Job, a_tile: gl.tensor, along: gl.constexpr) -> Any:
+    return box_position(a_tile, along) * along.phase_count + _phase(job, along)
+
+
+@gluon.jit
+def _phase(job: Job, along: gl.constexpr) -> Any:
+    return job.phase // along.phase_period % along.phase_count
 
 
 @gluon.jit
 def _tap_range(job: Job, plan: gl.constexpr, axis: gl.constexpr) -> TapRange:
     along: gl.constexpr = plan.axes[axis]
-    phase = _phase(job, plan, axis)
+    phase = _phase(job, along)
     taps, first_tap, offset = 0, 0, 0
     for index in gl.static_range(gl.constexpr(along.phase_count)):
         taps = gl.where(phase == index, along.phases[index].taps, taps)
@@ -99,10 +111,10 @@ def _tap_range(job: Job, plan: gl.constexpr, axis: gl.constexpr) -> TapRange:
         # One stage serves them all.
         taps = 1
     elif along.skips_padding:
-        lowest = box_position(job.first_a_tile, plan, axis)
+        lowest = box_position(job.first_a_tile, along)
         highest = lowest
         for a_tile in gl.static_range(1, gl.constexpr(plan.pipeline.team_a_tiles)):
-            position = box_position(job.first_a_tile + a_tile, plan, axis)
+            position = box_position(job.first_a_tile + a_tile, along)
             lowest, highest = gl.minimum(lowest, position), gl.maximum(highest, position)
         before = gl.maximum(-((highest + along.box - 1) * along.stride + offset), 0)
         remaining = gl.maximum(along.source_size - (lowest * along.stride + offset), 0)
@@ -122,37 +134,22 @@ def _count_taps(tap_ranges: gl.tuple) -> Any:
 
 
 @gluon.jit
-def _advance(counters: gl.tuple, tap_ranges: gl.tuple) -> Any:
-    """The next tap, as on an odometer. Run-time counts would make a division slow."""
-    advanced: gl.tuple = ()
-    carry = 1
-    for axis in gl.static_range(len(counters) - 1, -1, -1):
-        counter = counters[axis] + carry
-        wraps = counter == tap_ranges[axis].taps
-        advanced = (gl.where(wraps, 0, counter),) + advanced  # noqa: RUF005
-        carry = wraps.to(gl.int32)
-    return advanced
-
-
-@gluon.jit
 def _tap_and_shifts(counters: gl.tuple, tap_ranges: gl.tuple, plan: gl.constexpr) -> Any:
     """A tap's index in the filter, and how far it moves a box on each axis."""
     tap = 0
     for axis in gl.static_range(gl.constexpr(plan.rank)):
         tap += tap_ranges[axis].first_tap + counters[axis] * plan.axes[axis].tap_step
-    return tap, [
-        tap_ranges[axis].offset + counters[axis] * plan.axes[axis].spacing
-        for axis in unrolled(plan.rank)
-    ]
+    return tap, [counters[axis] * plan.axes[axis].spacing for axis in unrolled(plan.rank)]
 
 
 @gluon.jit
-def _source_corner(job: Job, a_tile: gl.constexpr, plan: gl.constexpr) -> Any:
+def _source_corner(job: Job, a_tile: gl.constexpr, tap_ranges: gl.tuple, plan: gl.constexpr) -> Any:
     """With a halo, a stage's A tiles are consecutive source rows, from the tile's first on."""
     halo_axis: gl.constexpr = plan.pipeline.halo.axis
-    box = job.first_a_tile + (a_tile if halo_axis < 0 else 0)
+    box = (job.first_a_tile + (a_tile if halo_axis < 0 else 0)) * (_ROWS if plan.im2col else 1)
     return [
-        box_position(box, plan, axis) * plan.axes[axis].stride
+        box_position(box, gl.constexpr(plan.axes[axis])) * plan.axes[axis].stride
+        + tap_ranges[axis].offset
         + (a_tile if axis == halo_axis else 0)
         for axis in unrolled(plan.rank)
     ]
@@ -171,9 +168,10 @@ def _load_a_tiles(
 ) -> None:
     slot = begin_filling(a_ring, stage, plan.pipeline.stage_bytes)
     for a_tile in gl.static_range(len(corners)):
-        place = [corners[a_tile][axis] + shifts[axis] for axis in unrolled(plan.rank)] + [channel]
         buffer = a_ring.buffers.index(slot * len(corners) + a_tile)
-        tma_load(source, in_group(place, job, plan), a_ring.full.index(slot), buffer)
+        load_a_tile(
+            source, corners[a_tile], shifts, channel, a_ring.full.index(slot), buffer, job, plan
+        )
 
 
 @gluon.jit

@@ -4,8 +4,11 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from convtune.solvers.hopper.kernels.ptx import load_windows
 from convtune.solvers.hopper.kernels.turns import Turn
+from convtune.solvers.shared.gluon import tma_load, unrolled
 
 
 class Job(NamedTuple):
@@ -37,18 +40,48 @@ def job_of_turn(turn: Turn, plan: gl.constexpr) -> Job:
 
 
 @gluon.jit
-def share_of_sum(job: Job, plan: gl.constexpr) -> Any:
+def share_of_sum(job: Job, parts: gl.tensor, plan: gl.constexpr) -> Any:
     """The start and end of this job's split."""
-    least: gl.constexpr = plan.summed_parts // plan.schedule.splits
-    longer: gl.constexpr = plan.summed_parts % plan.schedule.splits
+    least, longer = parts // plan.schedule.splits, parts % plan.schedule.splits
     start = job.split * least + gl.minimum(job.split, longer)
     return start, start + least + (job.split < longer).to(gl.int32)
 
 
 @gluon.jit
-def box_position(box: gl.tensor, plan: gl.constexpr, axis: gl.constexpr) -> Any:
-    along: gl.constexpr = plan.axes[axis]
+def box_position(box: gl.tensor, along: gl.constexpr) -> Any:
     return _wrapped(box // along.box_period, along.boxes) * along.box
+
+
+@gluon.jit
+def advance(counters: gl.tuple, ends: gl.tuple) -> Any:
+    """As on an odometer. Run-time ends would make a division slow."""
+    advanced: gl.tuple = ()
+    carry = 1
+    for axis in gl.static_range(len(counters) - 1, -1, -1):
+        counter = counters[axis] + carry
+        wraps = counter == ends[axis]
+        advanced = (gl.where(wraps, 0, counter),) + advanced  # noqa: RUF005
+        carry = wraps.to(gl.int32)
+    return advanced
+
+
+@gluon.jit
+def load_a_tile(
+    source: tma.tensor_descriptor,
+    corner: gl.tuple,
+    shifts: gl.tuple,
+    channel: gl.tensor,
+    barrier: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+    job: Job,
+    plan: gl.constexpr,
+) -> None:
+    """`corner` is where the box's first window starts, and a tap moves it by `shifts`."""
+    if plan.im2col:
+        load_windows(source, corner, shifts[1:], channel, barrier, buffer)
+    else:
+        place = [corner[axis] + shifts[axis] for axis in unrolled(plan.rank)] + [channel]
+        tma_load(source, in_group(place, job, plan), barrier, buffer)
 
 
 @gluon.jit

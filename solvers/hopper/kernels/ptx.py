@@ -1,7 +1,7 @@
 """PTX for what Gluon cannot say: clusters of blocks that it takes to be alone, and timing.
 
 Inline assembly can have neither a kernel's directives nor an address in shared memory. For those
-two, and for joined products, the kernel leaves a mark, and `rewrite` edits its PTX.
+two, joined products and im2col loads, the kernel leaves a mark, and `rewrite` edits its PTX.
 """
 
 import re
@@ -9,14 +9,25 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from convtune.solvers.hopper.kernels.joining import join_products
+from convtune.solvers.shared.gluon import tma_load, unrolled
 
 _MARKED_ARRIVAL = re.compile(
     r"// address wanted(?P<between>(?:(?!\bbra\b).)*?)"
     r"(?:@\S+ )?mbarrier\.arrive\.shared\S+ _, \[(?P<address>\S+)\];",
     re.DOTALL,
+)
+_MARKED_LOAD = re.compile(
+    r"// windows of (?P<rank>\d)d from (?P<corner>[^\n]*) shifted by (?P<shifts>[^\n]*)"
+    r"(?P<between>(?:(?!\bbra\b).)*?)cp\.async\.bulk\.tensor\.2d(?P<spaces>\.shared\S+\.global)"
+    r"(?P<head>[^{;]*\{[^,;]*),[^};]*(?P<tail>[^;]*);",
+    re.DOTALL,
+)
+_IM2COL_LOAD = (
+    r"\g<between>cp.async.bulk.tensor.\g<rank>d\g<spaces>.im2col"
+    r"\g<head>, \g<corner>\g<tail>, {\g<shifts>};"
 )
 
 
@@ -24,6 +35,9 @@ def rewrite(ptx: str) -> str:
     ptx = _MARKED_ARRIVAL.sub(r"\g<between>mov.u32 address, \g<address>;", ptx)
     if "// address wanted" in ptx:
         raise ValueError("this version of Triton arrives at a barrier in a form that is unknown")
+    ptx = _MARKED_LOAD.sub(_IM2COL_LOAD, ptx)
+    if "// windows of" in ptx:
+        raise ValueError("this version of Triton loads a box in a form that is unknown")
     if size := re.search(r"// cluster of (\d+)", ptx):
         ptx = ptx.replace(".reqntid", f".explicitcluster\n.reqnctapercluster {size[1]}\n.reqntid")
     return join_products(ptx)
@@ -50,6 +64,28 @@ def declare_joins(count: gl.constexpr, part_bytes: gl.constexpr, columns: gl.con
             "// join {} products, {} bytes apart, into {} columns", count, part_bytes, columns
         )
     )
+
+
+@gluon.jit
+def load_windows(
+    source: tma.tensor_descriptor,
+    corner: gl.tuple,
+    shifts: gl.tuple,
+    channel: gl.tensor,
+    barrier: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
+    """TMA's im2col mode: one pixel of each of a run of windows. The batch has no shift."""
+    short_shifts = [gl.to_tensor(shifts[axis]).to(gl.int16) for axis in unrolled(len(shifts))]
+    gl.inline_asm_elementwise(
+        _windows_mark(len(shifts)),
+        _windows_constraints(len(shifts)),
+        corner + short_shifts,
+        gl.int32,
+        is_pure=False,
+        pack=1,
+    )
+    tma_load(source, [0, channel], barrier, buffer)
 
 
 @gluon.jit
@@ -133,3 +169,16 @@ def _emit(text: gl.constexpr) -> Any:
 @gluon.constexpr_function
 def _formatted(template: str, *numbers: int) -> str:
     return template.format(*numbers)
+
+
+@gluon.constexpr_function
+def _windows_mark(spatial_axes: int) -> str:
+    """PTX lists axes fastest first."""
+    operands = [f"${nth}" for nth in range(2 * spatial_axes + 1, 0, -1)]
+    shifts, corner = ", ".join(operands[:spatial_axes]), ", ".join(operands[spatial_axes:])
+    return f"// windows of {spatial_axes + 2}d from {corner} shifted by {shifts}"
+
+
+@gluon.constexpr_function
+def _windows_constraints(spatial_axes: int) -> str:
+    return "=r,r" + ",r" * spatial_axes + ",h" * spatial_axes

@@ -31,12 +31,13 @@ def merge_box(
     moments: Moments, buffer: gl.shared_memory_descriptor, place: gl.tuple, plan: gl.constexpr
 ) -> Moments:
     """Rows that overhang the result hold sums like any other. TMA drops them, and so must this."""
+    axes: gl.constexpr = plan.box_axes
     rows, exists = 1, None
-    for axis in gl.static_range(gl.constexpr(plan.rank)):
-        inside = _rows_inside(place[len(place) - 1 - plan.rank + axis], plan, axis)
+    for axis in gl.static_range(len(axes)):
+        inside = _rows_inside(place[len(place) - 1 - len(axes) + axis], gl.constexpr(axes[axis]))
         rows *= inside
-        if plan.axes[axis].cuts_boxes:
-            is_inside = row_numbers(_ROWS) // plan.box_strides[axis] % plan.axes[axis].box < inside
+        if axes[axis].cuts_boxes:
+            is_inside = row_numbers(_ROWS) // plan.box_strides[axis] % axes[axis].box < inside
             exists = is_inside if exists is None else exists & is_inside
     return merge_tile(moments, buffer.reshape([_ROWS, plan.pipeline.store_columns]), rows, exists)
 
@@ -66,7 +67,6 @@ def end_share(
 
 
 @gluon.jit
-def _rows_inside(corner: gl.tensor, plan: gl.constexpr, axis: gl.constexpr) -> Any:
-    along: gl.constexpr = plan.axes[axis]
+def _rows_inside(corner: gl.tensor, along: gl.constexpr) -> Any:
     remaining = gl.maximum(along.result_size - corner, 0)
     return gl.minimum(gl.cdiv(remaining, along.phase_count), along.box)

@@ -33,6 +33,7 @@ PLAIN = {
     "fold": "none",
     "cluster": False,
     "dynamic": False,
+    "im2col": False,
 }
 CASES = {
     "widest tile": (
@@ -118,6 +119,19 @@ CASES = {
         f"convfp16 -n 1 -c 64 -H 56 -W 56 -k 64 -y 1 -x 1 -F 1 {NHWC}"
         " --epilogue scale,bias,relu --bias_type fp32",
         {"warpgroups": 3, "stages": 7, "resident": True},
+    ),
+    "im2col, with every operand of an epilogue": (
+        f"convfp16 -n 2 -c 64 -H 25 -W 42 -k 128 -y 3 -x 3 -p 1 -q 1 -F 2 {NHWC}"
+        " --epilogue scale,bias,add,silu,stats",
+        {"slabs": 2, "block_n": 128, "im2col": True},
+    ),
+    "im2col weights of one video": (
+        "convbfp16 -n 1 -c 8 --in_d 5 -H 7 -W 7 -k 8 --fil_d 3 -y 3 -x 3 -u 2 --spatial_dim 3 -F 4",
+        {"warpgroups": 3, "im2col": True},
+    ),
+    "weights that skip their padding": (
+        f"convfp16 -n 32 -c 256 -H 19 -W 19 -k 128 -y 3 -x 3 -p 6 -q 6 -l 6 -j 6 -F 4 {NHWC}",
+        {"warpgroups": 3, "block_n": 128, "splits": 5},
     ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }
