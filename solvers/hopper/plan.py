@@ -145,6 +145,21 @@ class Plan:
         return tuple(sorted(range(len(periods)), key=periods.__getitem__, reverse=True))
 
     @property
+    def lone_phase(self) -> int | None:
+        """With teams and several phases, the only one that has taps, if the others have none."""
+        reached = [
+            [nth * along.phase_period for nth, phase in enumerate(along.phases) if phase.taps]
+            for along in self.axes
+        ]
+        is_lone = self.schedule.phases > 1 and all(len(each) == 1 for each in reached)
+        return sum(each[0] for each in reached) if is_lone and self.pipeline.teams > 1 else None
+
+    @property
+    def jobs_in_a_row(self) -> int:
+        """For each team. It stores a tile's empty phases while the other team multiplies."""
+        return 1 if self.lone_phase is None else self.schedule.phases
+
+    @property
     def partials(self) -> int:
         """The copies of the result that the launch writes. Another adds them, if several."""
         return self.schedule.splits // self.pipeline.reduced_splits

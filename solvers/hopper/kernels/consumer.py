@@ -62,6 +62,7 @@ def consume(
 ) -> None:
     pipeline: gl.constexpr = plan.pipeline
     team: gl.constexpr = warpgroup % pipeline.teams
+    in_a_row: gl.constexpr = plan.jobs_in_a_row
     turn = first_turn(tiles, plan)
     if pipeline.reduced_splits > 1:
         join_cluster()
@@ -74,16 +75,18 @@ def consume(
         stages = direction.count_stages(job, plan)
         if pipeline.reduced_splits > 1:
             job = owned_part(job, plan)
-        if turn.number % pipeline.teams == team:
-            own_turn = turn.number // pipeline.teams
+        if turn.number // in_a_row % pipeline.teams == team:
+            own_round = turn.number // in_a_row // pipeline.teams
+            own_turn = own_round * in_a_row + turn.number % in_a_row
+            is_ordered = True if plan.lone_phase is None else job.phase == plan.lone_phase
             # The epilogue's operands travel while the products run.
             scales = fetch_columns(scale, job, plan, epilogue)
             biases = fetch_columns(bias, job, plan, epilogue)
             if add is not None:
                 fetch_add(add, staging, job, own_turn, plan, direction, warpgroup)
-            gate = _gate(order_barriers, turn, stages, pipeline, warpgroup)
+            gate = _gate(order_barriers, turn, own_round, stages, is_ordered, pipeline, warpgroup)
             sums = _multiply(a_ring, b_ring, gate, stage, stages, pipeline, warpgroup)
-            _open_next_gate(order_barriers, turn, pipeline, warpgroup)
+            _open_next_gate(order_barriers, turn, is_ordered, pipeline, warpgroup)
             sums = wait_for_products(sums, 0)
             _release_previous(a_ring, b_ring, stage + stages, 0, stages > 0, pipeline)
             stage_per_channel(scale, scales, staging.per_channel, 2 * warpgroup)
@@ -128,7 +131,9 @@ def consume(
 def _gate(
     order_barriers: gl.shared_memory_descriptor,
     turn: Turn,
+    own_round: gl.tensor,
     stages: gl.tensor,
+    is_ordered: gl.tensor,
     pipeline: gl.constexpr,
     warpgroup: gl.constexpr,
 ) -> Gate:
@@ -136,8 +141,8 @@ def _gate(
     barrier = order_barriers.index(warpgroup)
     if pipeline.teams == 2:
         # Team 0 goes first: it starts on the parity that a new barrier has passed.
-        gate = Gate(barrier, (turn.number // 2 + 1 - warpgroup) & 1, gl.to_tensor(0))
-        mbarrier.wait(barrier, gate.parity, pred=stages == 0)
+        gate = Gate(barrier, (own_round + 1 - warpgroup) & 1, gl.to_tensor(0))
+        mbarrier.wait(barrier, gate.parity, pred=(stages == 0) & is_ordered)
     else:
         step = gl.maximum(stages - pipeline.staggered_stages, 0)
         gate = Gate(barrier, gl.to_tensor(0), gl.where(turn.number == turn.end - 1, step, -1))
@@ -148,12 +153,13 @@ def _gate(
 def _open_next_gate(
     order_barriers: gl.shared_memory_descriptor,
     turn: Turn,
+    is_ordered: gl.tensor,
     pipeline: gl.constexpr,
     warpgroup: gl.constexpr,
 ) -> None:
     if pipeline.teams == 2:
         sync_threads()
-        mbarrier.arrive(order_barriers.index(1 - warpgroup))
+        mbarrier.arrive(order_barriers.index(1 - warpgroup), pred=is_ordered)
     elif pipeline.staggered_stages > 0 and warpgroup + 1 < pipeline.warpgroups:
         mbarrier.arrive(order_barriers.index(warpgroup + 1), pred=turn.number == turn.end - 1)
 

@@ -29,13 +29,18 @@ def job_of_turn(turn: Turn, plan: gl.constexpr) -> Job:
     plane = tile // plane_tiles if plane_tiles > 0 else gl.to_tensor(0)
     row_tile = tile // (1 if schedule.rows_first else schedule.column_blocks)
     column_block = tile // (schedule.row_tiles if schedule.rows_first else 1)
+    if plan.lone_phase is None:
+        # Neighbours start on different phases, so that they do not all store at once.
+        first_phase = row_tile
+    else:
+        # The first team multiplies and then stores its empty phases, and the second the reverse.
+        first_phase = plan.lone_phase + turn.number // schedule.phases % 2
     return Job(
         _wrapped(row_tile, schedule.row_tiles) * plan.pipeline.team_a_tiles,
         column_block % schedule.column_blocks * plan.pipeline.block_n,
         plane % schedule.groups,
         plane // schedule.groups % plan.partials + rank_in_cluster,
-        # Neighbours start on different phases, so that they do not all store at once.
-        (turn.number + row_tile) % schedule.phases,
+        (turn.number + first_phase) % schedule.phases,
     )
 
 
