@@ -7,6 +7,7 @@ from convtune.core.launches import Kernel
 from convtune.core.problem import Direction, Problem
 from convtune.core.target import Target
 from convtune.solvers.shared.card import why_not_hopper
+from convtune.solvers.shared.depth import without_depth
 from convtune.solvers.shared.typed import TypedSolver, space_of
 from convtune.solvers.stem import ranking
 from convtune.solvers.stem.planning import StemConfig, lay_out_patch, make_plan, why_cannot_build
@@ -41,6 +42,7 @@ class StemSolver(TypedSolver[StemConfig]):
             return f"it takes one group of at most {_MAX_CHANNELS} input channels"
         if problem.direction is Direction.BWD:
             return "it does not solve backward data"
+        problem = without_depth(problem)
         if reason := _why_not_these_axes(problem):
             return reason
         if not lay_out_patch(problem):
@@ -49,17 +51,18 @@ class StemSolver(TypedSolver[StemConfig]):
 
     def priority(self, problem: Problem, target: Target) -> int:
         """Loads run ahead only down a strip, so a flat image leaves it waiting for memory."""
-        return 12 if problem.axes[0].out >= _MIN_ROWS_TO_LEAD else 2
+        return 12 if problem.axes[-2].out >= _MIN_ROWS_TO_LEAD else 2
 
     def ranked(self, problem: Problem, target: Target) -> Iterable[StemConfig]:
-        return ranking.short_list(problem, target)
+        return ranking.short_list(without_depth(problem), target)
 
     def why_unbuildable(self, problem: Problem, config: StemConfig, target: Target) -> str | None:
-        return why_cannot_build(problem, config, target)
+        return why_cannot_build(without_depth(problem), config, target)
 
     def build(self, problem: Problem, config: StemConfig, target: Target) -> Kernel:
         from convtune.solvers.stem.launches import build_kernel
 
+        problem = without_depth(problem)
         return build_kernel(problem, make_plan(problem, config, target), config.registers, target)
 
 

@@ -20,6 +20,7 @@ from convtune.solvers.depthwise.banded.plan import (
     make_plan,
 )
 from convtune.solvers.shared.card import why_not_hopper
+from convtune.solvers.shared.depth import without_depth
 from convtune.solvers.shared.typed import TypedSolver, space_of
 
 _LONGEST_STRIDE, _LONGEST_REACH = 16, 64
@@ -44,13 +45,16 @@ class BandedSolver(TypedSolver[BandedPlan]):
     )
 
     def typed(self, problem: Problem, config: Config) -> BandedPlan:
-        return make_plan(problem, **{name: int(value) for name, value in config.items()})
+        return make_plan(
+            without_depth(problem), **{name: int(value) for name, value in config.items()}
+        )
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
         if reason := why_not_hopper(target):
             return reason
         if problem.factor_type not in (DType.FP16, DType.BF16):
             return "it takes fp16 and bf16 only"
+        problem = without_depth(problem)
         if reason := _why_not_these_axes(problem) or _why_not_these_channels(problem):
             return reason
         if not any(ranking.shapes(problem, target)):
@@ -58,10 +62,10 @@ class BandedSolver(TypedSolver[BandedPlan]):
         return None
 
     def priority(self, problem: Problem, target: Target) -> int:
-        return 12 if _usually_leads(make_plan(problem)) else 1
+        return 12 if _usually_leads(make_plan(without_depth(problem))) else 1
 
     def ranked(self, problem: Problem, target: Target) -> Iterable[BandedPlan]:
-        return ranking.ranked_plans(problem, target)
+        return ranking.ranked_plans(without_depth(problem), target)
 
     def why_unbuildable(self, problem: Problem, plan: BandedPlan, target: Target) -> str | None:
         return resources.why_unbuildable(plan, target)
@@ -78,7 +82,7 @@ class BandedSolver(TypedSolver[BandedPlan]):
 def _why_not_these_axes(problem: Problem) -> str | None:
     axes = problem.axes
     if len(axes) > 2:
-        return "it takes no depth"
+        return "it takes depth only under a filter of one frame or one pixel, channels last"
     if max(axis.stride for axis in axes) > _LONGEST_STRIDE:
         return f"it unrolls strides of at most {_LONGEST_STRIDE}"
     if max(max(axis.window, axis.pad_before, axis.pad_after) for axis in axes) > _LONGEST_REACH:
