@@ -42,6 +42,8 @@ class TensorMap:
     corners: tuple[tuple[int, int], ...] | None = None
     """For TMA's im2col mode, where `box` is pixels by channels. On each spatial axis, the offsets
     of the first window from the first pixel, and of the last window from the last."""
+    declared_box: tuple[int, ...] | None = None
+    """What Triton is told, if a side of `box` is no power of two. The kernel must leave room."""
 
 
 @dataclass(frozen=True)

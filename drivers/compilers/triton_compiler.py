@@ -132,7 +132,8 @@ def parameters(launch: Launch, code: CodeObject) -> list[Parameter]:
         strides = [value_parameter("i64", stride) for stride in argument.strides[-rank:]]
         if layout := next(layouts, None):
             element = {"dtype": dtype.value, "itemsize": dtype.itemsize}
-            flat.append({"kind": "tensor_map", **asdict(argument), **element, **layout})
+            own_box = {"box": argument.box} if argument.declared_box else {}
+            flat.append({"kind": "tensor_map", **asdict(argument), **element, **layout, **own_box})
         else:
             # Without TMA, Triton emulates the descriptor from a pointer, shape and strides.
             flat.append(pointer_parameter(argument.buffer, argument.offset * dtype.itemsize))
@@ -184,7 +185,7 @@ def _type_name(argument: Argument, is_gluon: bool) -> str:
     if isinstance(argument, Pointer):
         return f"*{argument.dtype.triton_name}"
     if isinstance(argument, TensorMap):
-        box = list(argument.box)
+        box = list(argument.declared_box or argument.box)
         if not is_gluon:
             return f"tensordesc<{argument.dtype.triton_name}{box}>"
         element = triton.language.str_to_ty(argument.dtype.triton_name, None)

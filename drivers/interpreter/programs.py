@@ -76,8 +76,8 @@ def _value(argument: Argument, buffers: Buffers) -> Any:
 
 
 def _descriptor(view: TensorMap, buffers: Buffers) -> Any:
-    if view.corners or (view.steps and set(view.steps) != {1}):
-        raise UnavailableError("the interpreter cannot run a TensorMap with steps or corners")
+    if view.corners or view.declared_box or (view.steps and set(view.steps) != {1}):
+        raise UnavailableError("the interpreter runs no TensorMap with steps, corners or two boxes")
     base = _address(buffers[view.buffer], view.dtype, view.offset)
     return tl.make_tensor_descriptor(
         base,

@@ -13,7 +13,7 @@ from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.phases import outputs_by_tap, phase_steps
 
 _LARGEST_TMA_STEP = 8
-_LARGEST_TMA_SPAN = 256
+LARGEST_TMA_SPAN = 256
 _IM2COL_BITS = (16, 8, 5)
 """Of a corner or a shift, with one, two and three spatial axes."""
 _WORTH_SKIPPING = 0.96
@@ -78,12 +78,13 @@ def find_halo(axes: tuple[TiledAxis, ...], is_weights: bool) -> Halo | None:
 
 @functools.lru_cache(maxsize=1024)
 def cut_into_boxes(
-    axes: tuple[TiledAxis, ...], run: int, halo_axis: int, skip_padding: bool
+    axes: tuple[TiledAxis, ...], run: int, halo: Halo, skip_padding: bool
 ) -> tuple[tuple[TiledAxis, ...], int] | None:
     """The axes with their boxes, and the number of boxes. None if TMA allows no shape.
 
     Boxes are taken `run` at a time. With a halo, a run lies along its axis.
     """
+    halo_axis = halo.axis
 
     def counts(shape: tuple[int, ...]) -> list[int]:
         return [
@@ -93,7 +94,7 @@ def cut_into_boxes(
 
     def shares(shape: tuple[int, ...]) -> list[float]:
         return [
-            _planned_share(along, box) if skip_padding and axis != halo_axis else 1
+            _planned_share(along, box) if skip_padding and not halo.serves(axis) else 1
             for axis, (along, box) in enumerate(zip(axes, shape, strict=True))
         ]
 
@@ -101,7 +102,11 @@ def cut_into_boxes(
         """Least work, then the longest runs of memory. Not every program skips its share."""
         return (-prod(counts(shape)) * sqrt(prod(shares(shape))), *reversed(shape))
 
-    shape = max(_box_shapes(axes, halo_axis), key=preference, default=None)
+    shape = max(
+        [halo.patch.box] if halo.patch else _box_shapes(axes, halo_axis),
+        key=preference,
+        default=None,
+    )
     if shape is None:
         return None
     boxes, inside = counts(shape), shares(shape)
@@ -178,7 +183,7 @@ def _box_shapes(axes: tuple[TiledAxis, ...], halo_axis: int) -> list[tuple[int, 
         if axis == halo_axis or step > _LARGEST_TMA_STEP:
             return [1]
         powers = (1 << power for power in range(A_TILE_ROWS.bit_length()))
-        return [extent for extent in powers if extent * step <= _LARGEST_TMA_SPAN]
+        return [extent for extent in powers if extent * step <= LARGEST_TMA_SPAN]
 
     shapes = itertools.product(*map(extents, range(len(axes))))
     return [shape for shape in shapes if prod(shape) == A_TILE_ROWS]

@@ -129,7 +129,7 @@ def _stages_of_busiest(problem: Problem, plan: Plan, tiles: int) -> float:
     stages = ceil_div(plan.summed_parts, plan.schedule.splits)
     average = longest = 1.0
     for axis, along in enumerate(plan.axes):
-        if not is_weights and axis != plan.pipeline.halo.axis:
+        if not is_weights and not plan.pipeline.halo.serves(axis):
             stages *= sum(phase.taps for phase in along.phases)
         if along.skips_padding:
             # A tile of data may cover several boxes of an axis.

@@ -88,11 +88,15 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         b_source = filters(*(part if pipeline.transposed_b else reversed(part)))
         result = pixels(problem.result_role, pipeline.store_columns)
     source = a_role(problem)
+    a_source = windows(source) if plan.im2col else pixels(source, pipeline.block_k)
+    if patch := pipeline.halo.patch:
+        whole = (*a_source.box[: -plan.rank - 1], *patch.shape, pipeline.block_k)
+        a_source = replace(a_source, box=whole, declared_box=a_source.box)
     registers = registers_of(pipeline)
     launch = Launch(
         Jit(hopper_convolution, edit_ptx=rewrite),
         arguments={
-            "a_source": windows(source) if plan.im2col else pixels(source, pipeline.block_k),
+            "a_source": a_source,
             "b_source": b_source,
             "result": result,
             "tiles": plan.schedule.tiles,

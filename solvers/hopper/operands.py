@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from convtune.core.dtypes import DType
@@ -38,6 +38,13 @@ class Operands:
     @property
     def taps(self) -> int:
         return prod(pixel_axis.axis.filter for pixel_axis in self.axes)
+
+    def with_images_inside_rows(self) -> "Operands":
+        """So that a patch of several images has all its groups the same distance apart."""
+        if len(self.axes) != 3 or not self.axes[0].axis.is_pointwise:
+            return self
+        images, rows, columns = self.axes
+        return replace(self, axes=(rows, images, columns))
 
 
 def multiplied_type(problem: Problem) -> DType:

@@ -6,12 +6,14 @@ whatever fills the card evenly.
 """
 
 from dataclasses import dataclass
-from math import gcd
+from math import gcd, prod
 
 from convtune.solvers.shared.arithmetic import ceil_div, next_power_of_2
 from convtune.solvers.shared.epilogue import per_channel_bytes
 
 A_TILE_ROWS = 64
+GROUP_ROWS = 8
+"""Those of an operand that wgmma needs to be neighbours."""
 PARTIAL_BYTES = 4
 MAX_ROW_BYTES = 128
 """The widest row that one swizzled TMA instruction can move."""
@@ -31,6 +33,19 @@ _REGISTERS_BESIDE_SUMS = 32
 
 
 @dataclass(frozen=True)
+class Patch:
+    """A stage that is one large box of the source. Its rows in shared memory are pixels."""
+
+    box: tuple[int, ...]
+    """Of an A tile."""
+    shape: tuple[int, ...]
+    tap_starts: tuple[int, ...]
+    """The row at which the first A tile starts, under each tap."""
+    pitch: int
+    """The rows from one group to the next, within an A tile and between them."""
+
+
+@dataclass(frozen=True)
 class Halo:
     """Lets several B tiles share one stage of A tiles, where windows overlap along an axis.
 
@@ -45,6 +60,12 @@ class Halo:
     b_step: int = 0
     tap_step: int = 1
     """As in the axis's `TiledAxis`."""
+    patch: Patch | None = None
+    """In place of those rows. It serves the taps of every later axis too."""
+
+    def serves(self, axis: int) -> bool:
+        """Whether one stage holds what all the taps along this axis read."""
+        return axis >= self.axis if self.patch else axis == self.axis
 
 
 @dataclass(frozen=True)
@@ -103,14 +124,28 @@ class Pipeline:
         return self.team_size * self.a_tiles
 
     @property
-    def stage_a_tiles(self) -> int:
-        """The A tiles of one stage."""
+    def stage_boxes(self) -> int:
+        """The loads that fill a stage of the A ring."""
         halo = self.halo
-        return (self.team_a_tiles - 1) * halo.a_step + (halo.b_tiles - 1) * halo.b_step + 1
+        rows = (self.team_a_tiles - 1) * halo.a_step + (halo.b_tiles - 1) * halo.b_step + 1
+        return 1 if halo.patch else rows
+
+    @property
+    def stage_rows(self) -> int:
+        return prod(self.halo.patch.shape) if self.halo.patch else self.stage_boxes * A_TILE_ROWS
+
+    @property
+    def stage_a_tiles(self) -> int:
+        """The room that a stage takes."""
+        return ceil_div(self.stage_rows, A_TILE_ROWS)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.block_k * self.operand_bytes
 
     @property
     def a_stage_bytes(self) -> int:
-        return self.stage_a_tiles * A_TILE_ROWS * self.block_k * self.operand_bytes
+        return self.stage_rows * self.row_bytes
 
     @property
     def part_columns(self) -> int:
@@ -128,7 +163,7 @@ class Pipeline:
 
     @property
     def part_bytes(self) -> int:
-        return self.part_columns * self.block_k * self.operand_bytes
+        return self.part_columns * self.row_bytes
 
     @property
     def swaps_operands(self) -> bool:
@@ -260,7 +295,7 @@ class Pipeline:
         per_channel = per_channel_bytes(self.operands, self.staged_channels)
         own = self.staged_chunks * self.chunk_bytes + per_channel + self.inbox_bytes
         return (
-            self.a_stages * self.a_stage_bytes
+            self.a_stages * self.stage_a_tiles * A_TILE_ROWS * self.row_bytes
             + self.b_stages * self.b_tile_bytes
             + self.warpgroups * own
             + _BARRIER_BYTES * (2 if self.inbox_bytes else 1)

@@ -21,6 +21,7 @@ from convtune.solvers.hopper.operands import (
     multiplied_type,
     why_cannot_fold,
 )
+from convtune.solvers.hopper.patches import find_patch
 from convtune.solvers.hopper.pipeline import (
     A_TILE_ROWS,
     MAX_JOINED_COLUMNS,
@@ -92,6 +93,8 @@ class HopperConfig:
     """Each tile goes to whichever program is free."""
     im2col: bool = False
     """A tiles are runs of pixels in place of boxes, so that only the last can overhang."""
+    patch: bool = False
+    """The halo is on both axes of the image."""
 
     @property
     def reduced_splits(self) -> int:
@@ -110,10 +113,15 @@ def b_role(problem: Problem) -> Role:
     return "y" if problem.direction is Direction.WRW else "w"
 
 
+def operands_of(problem: Problem, config: HopperConfig) -> Operands:
+    operands = lay_out(problem, config.fold)
+    return operands.with_images_inside_rows() if config.patch else operands
+
+
 def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
     """Raises `InvalidConfigError`."""
     _check_config(problem, config)
-    operands = lay_out(problem, config.fold)
+    operands = operands_of(problem, config)
     is_weights = problem.direction is Direction.WRW
     axes = axes_with_taps(operands.axes, backward=problem.direction is Direction.BWD)
     channel_blocks = ceil_div(operands.channels[a_role(problem)], config.block_k)
@@ -124,7 +132,7 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
     if config.im2col:
         cut = cut_into_runs(axes)
     else:
-        cut = cut_into_boxes(axes, run, halo.axis, _can_skip_padding(pipeline, channel_blocks))
+        cut = cut_into_boxes(axes, run, halo, _can_skip_padding(pipeline, channel_blocks))
     if cut is None:
         raise InvalidConfigError("no box of 64 pixels is within TMA's limits on strides")
     axes, boxes = cut
@@ -185,6 +193,8 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
         raise InvalidConfigError("a resident filter needs one split and one group")
     if config.im2col and (config.halo or config.fold != "none" or problem.groups > 1):
         raise InvalidConfigError("im2col takes no halo, fold or groups")
+    if config.patch and (not config.halo or problem.direction is Direction.WRW):
+        raise InvalidConfigError("a patch needs halo=1, and is not for backward weights")
     if config.dynamic and "stats" in problem.epilogue:
         raise InvalidConfigError("dynamic would merge the statistics in another order on each run")
     if config.reduced_splits > 1:
@@ -265,11 +275,16 @@ def _halo(problem: Problem, config: HopperConfig, axes: tuple[TiledAxis, ...]) -
     if not config.halo:
         return Halo()
     is_weights = problem.direction is Direction.WRW
+    team_a_tiles = config.slabs * (1 if config.ping_pong else config.warpgroups)
+    if config.patch:
+        if halo := find_patch(axes, team_a_tiles):
+            return halo
+        raise InvalidConfigError("a patch needs a stride of 1, and 2 to 32 taps that fit in a box")
     halo = find_halo(axes, is_weights)
     if halo is None:
         raise InvalidConfigError("no windows overlap, so there is no halo to share")
     taps = axes[halo.axis].phases[0].taps
-    if is_weights and taps != config.slabs * (1 if config.ping_pong else config.warpgroups):
+    if is_weights and taps != team_a_tiles:
         raise InvalidConfigError(f"a halo needs {taps} slabs in all, one for each tap")
     return halo
 

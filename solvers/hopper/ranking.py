@@ -18,6 +18,7 @@ from convtune.solvers.hopper.planning import (
     HopperConfig,
     a_role,
     make_plan,
+    operands_of,
     registers_of,
     with_stages,
 )
@@ -59,7 +60,7 @@ WARPGROUP_LAYOUTS = (
 @functools.lru_cache(maxsize=16)
 def short_list(problem: Problem, target: Target) -> tuple[HopperConfig, ...]:
     prices = {
-        config: estimate_cycles(problem, lay_out(problem, config.fold), plan)
+        config: estimate_cycles(problem, operands_of(problem, config), plan)
         for config, plan in _candidates(problem, target)
     }
     chosen: list[HopperConfig] = []
@@ -134,7 +135,10 @@ def _shallow_configs(problem: Problem) -> Iterator[HopperConfig]:
         for layout, block_k, resident, halo in itertools.product(
             WARPGROUP_LAYOUTS, depths, switch, switch
         ):
-            yield HopperConfig(*layout, block_n, block_k, 2, 1, 1, resident, halo, fold)
+            config = HopperConfig(*layout, block_n, block_k, 2, 1, 1, resident, halo, fold)
+            yield config
+            if halo and not is_weights:
+                yield replace(config, patch=True)
 
 
 def _suits(block_n: int, columns: int) -> bool:

@@ -9,7 +9,7 @@ from convtune.core.target import Target
 from convtune.solvers.hopper import ranking
 from convtune.solvers.hopper.operands import FOLDS, lay_out
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS
-from convtune.solvers.hopper.planning import HopperConfig, make_plan
+from convtune.solvers.hopper.planning import HopperConfig, make_plan, operands_of
 from convtune.solvers.shared.card import why_not_hopper
 from convtune.solvers.shared.typed import InvalidConfigError, TypedSolver, space_of
 
@@ -40,6 +40,7 @@ class HopperSolver(TypedSolver[HopperConfig]):
         cluster=(False, True),
         dynamic=(False, True),
         im2col=(False, True),
+        patch=(False, True),
     )
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:
@@ -84,7 +85,7 @@ class HopperSolver(TypedSolver[HopperConfig]):
         from convtune.solvers.hopper.launches import build_kernel
 
         plan = make_plan(problem, config, target)
-        return build_kernel(problem, lay_out(problem, config.fold), plan, target)
+        return build_kernel(problem, operands_of(problem, config), plan, target)
 
 
 def _is_repacked(problem: Problem) -> bool:

@@ -172,6 +172,7 @@ class ThreadBlock:
 
     def tma_load(self, descriptor, corner, barrier, buffer, shifts=()):
         values = self.load(*descriptor.box_at(corner, shifts), other=0)
+        buffer = buffer.stretched(values.shape) if descriptor.view.declared_box else buffer
         buffer.store(poison(buffer.dtype))
 
         def land():
@@ -255,7 +256,7 @@ class ThreadBlock:
         if columns is None:
             return right.shape[1]
         run = self.role.joining
-        run.append((left.array.ctypes.data, right.array.ctypes.data - len(run) * part_bytes))
+        run.append((left.address, right.address - len(run) * part_bytes))
         require(run[-1] == run[0], "joined products do not lie end to end")
         self.role.joining = run if len(run) < count else []
         return columns - (len(run) - 1) * right.shape[1]

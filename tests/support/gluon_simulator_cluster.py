@@ -5,7 +5,7 @@ A block is a cluster of one until it declares a larger one. What it sends lands 
 
 import numpy as np
 
-from tests.support.gluon_simulator_memory import Block, Scalar, poison, require
+from tests.support.gluon_simulator_memory import Block, PatchTile, Scalar, poison, require
 
 _VALUE_BYTES, _BARRIER_BYTES = 4, 8
 
@@ -38,6 +38,7 @@ class ClusterOperations:
         "declare_joins",
         "address_of",
         "load_windows",
+        "view_patch",
         "send_fragments",
         "load_fragments",
     )
@@ -59,6 +60,9 @@ class ClusterOperations:
 
     def declare_joins(self, count, part_bytes, columns):
         self._block.joins = count, part_bytes, columns
+
+    def view_patch(self, stage, start, pitch, row_bytes, is_right):
+        return PatchTile(stage, start, pitch)
 
     def load_windows(self, source, corner, shifts, channel, barrier, buffer):
         self._block.tma_load(source, [*corner, channel], barrier, buffer, shifts)

@@ -1,6 +1,7 @@
 """NumPy stand-ins for a kernel's values, pointers, shared memory and tensor maps."""
 
 import operator
+from fractions import Fraction
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -146,6 +147,42 @@ class Shared:
     def store(self, values):
         self.array[...] = values
 
+    @property
+    def address(self):
+        return self.array.ctypes.data
+
+    def stretched(self, shape):
+        """From the same start, perhaps over its neighbours."""
+        memory = self.array.base.reshape(-1)
+        rest = memory[(self.address - memory.ctypes.data) // memory.itemsize :]
+        require(np.prod(shape) <= rest.size, "a box reaches outside its buffer")
+        return Shared(rest[: np.prod(shape)].reshape(shape))
+
+
+class PatchTile(Shared):
+    """Groups of 8 rows, `pitch` apart. They are read only when its array is."""
+
+    def __init__(self, stage, start, pitch, order=(0, 1)):
+        self._given = stage, start, pitch
+        self._order, self.dtype = order, stage.dtype
+        self.shape = [stage.shape[axis] for axis in order]
+
+    @property
+    def array(self):
+        stage, start, pitch = self._given
+        group, row = np.divmod(np.arange(stage.shape[0]), 8)
+        rows = start + group * pitch + row
+        return stage.stretched((rows[-1] + 1, stage.shape[1])).array[rows].transpose(self._order)
+
+    @property
+    def address(self):
+        """As if there were no gaps between the groups."""
+        stage, start, pitch = self._given
+        return stage.address + Fraction(8 * start, pitch) * stage.array.strides[0]
+
+    def permute(self, order):
+        return PatchTile(*self._given, order)
+
 
 def _vectors_at(memory, addresses):
     inside = (addresses >= 0) & (addresses < memory.nbytes)
@@ -178,7 +215,7 @@ class Descriptor:
     def __init__(self, view, memory):
         self.view, self.memory = view, memory
         self.dtype = memory.dtype
-        self.shape = list(view.box)
+        self.shape = list(view.declared_box or view.box)
         self.steps = view.steps or (1,) * len(view.shape)
         last = view.offset + np.dot(np.subtract(view.shape, 1), view.strides)
         spans = view.box if view.corners else np.multiply(view.box, self.steps)

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from convtune.solvers.hopper.kernels.jobs import job_of_turn
-from convtune.solvers.hopper.kernels.ptx import join_cluster
+from convtune.solvers.hopper.kernels.ptx import join_cluster, view_patch
 from convtune.solvers.hopper.kernels.reduction import owned_part, reduce_splits
 from convtune.solvers.hopper.kernels.ring import Ring, release_previous, wait_until_full
 from convtune.solvers.hopper.kernels.statistics import end_share, start_share
@@ -20,7 +20,7 @@ from convtune.solvers.hopper.kernels.storing import (
     tile_layout,
 )
 from convtune.solvers.hopper.kernels.turns import Turn, first_turn, next_turn
-from convtune.solvers.hopper.pipeline import A_TILE_ROWS
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS, GROUP_ROWS
 from convtune.solvers.shared.epilogue_staging import stage_per_channel
 from convtune.solvers.shared.gluon import (
     sync_threads,
@@ -30,6 +30,7 @@ from convtune.solvers.shared.gluon import (
 from convtune.solvers.shared.overlap import follow_previous_launch
 
 _ROWS = gl.constexpr(A_TILE_ROWS)
+_GROUPS = gl.constexpr(A_TILE_ROWS // GROUP_ROWS)
 
 
 class Gate(NamedTuple):
@@ -198,6 +199,8 @@ def _multiply(
             ]
             for nth in gl.static_range(count):
                 left, right = a_tiles[nth // parts], b_parts[nth % parts]
+                if halo.patch is not None:
+                    left = _in_patch(left, own_a_tile + nth // parts, nth_b, pipeline)
                 if pipeline.swaps_operands:
                     left, right = right.permute((1, 0)), left.permute((1, 0))
                 started = hopper.warpgroup_mma(
@@ -235,13 +238,26 @@ def _a_tile(
     nth_b: gl.constexpr,
     pipeline: gl.constexpr,
 ) -> Any:
-    row = nth_a * pipeline.halo.a_step + nth_b * pipeline.halo.b_step
+    halo: gl.constexpr = pipeline.halo
+    row = nth_a * halo.a_step + nth_b * halo.b_step if halo.patch is None else 0
     a_tile = a_ring.buffers.index(slot * pipeline.stage_a_tiles + row).reshape(
         [_ROWS, pipeline.block_k]
     )
     if pipeline.transposed_a:
         a_tile = a_tile.permute((1, 0))
     return a_tile
+
+
+@gluon.jit
+def _in_patch(
+    stage: gl.shared_memory_descriptor,
+    nth_a: gl.constexpr,
+    nth_b: gl.constexpr,
+    pipeline: gl.constexpr,
+) -> Any:
+    patch: gl.constexpr = pipeline.halo.patch
+    start: gl.constexpr = patch.tap_starts[nth_b] + nth_a * _GROUPS * patch.pitch
+    return view_patch(stage, start, patch.pitch, pipeline.row_bytes, pipeline.swaps_operands)
 
 
 @gluon.jit

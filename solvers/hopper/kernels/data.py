@@ -59,7 +59,7 @@ def produce(
         tap_ranges = [_tap_range(job, plan, axis) for axis in unrolled(plan.rank)]
         corners = [
             _source_corner(job, a_tile, tap_ranges, plan)
-            for a_tile in unrolled(pipeline.stage_a_tiles)
+            for a_tile in unrolled(pipeline.stage_boxes)
         ]
         first_block, end_block = share_of_sum(job, plan.summed_parts, plan)
         counters = [gl.to_tensor(0) for _ in unrolled(plan.rank)]
@@ -107,8 +107,7 @@ def _tap_range(job: Job, plan: gl.constexpr, axis: gl.constexpr) -> TapRange:
         taps = gl.where(phase == index, along.phases[index].taps, taps)
         first_tap = gl.where(phase == index, along.phases[index].first_tap, first_tap)
         offset = gl.where(phase == index, along.phases[index].offset, offset)
-    if axis == plan.pipeline.halo.axis:
-        # One stage serves them all.
+    if plan.pipeline.halo.serves(axis):
         taps = 1
     elif along.skips_padding:
         lowest = box_position(job.first_a_tile, along)
@@ -168,7 +167,7 @@ def _load_a_tiles(
 ) -> None:
     slot = begin_filling(a_ring, stage, plan.pipeline.stage_bytes)
     for a_tile in gl.static_range(len(corners)):
-        buffer = a_ring.buffers.index(slot * len(corners) + a_tile)
+        buffer = a_ring.buffers.index(slot * plan.pipeline.stage_a_tiles + a_tile)
         load_a_tile(
             source, corners[a_tile], shifts, channel, a_ring.full.index(slot), buffer, job, plan
         )

@@ -6,6 +6,7 @@ also leaves out those of the last part's columns that belong to the next tile.
 """
 
 import re
+from functools import partial
 
 _MARK = re.compile(r"// join (\d+) products, (\d+) bytes apart, into (\d+) columns")
 _PRODUCT = re.compile(r"(wgmma\.fence\.sync\.aligned;.*?wgmma\.commit_group\.sync\.aligned;)", re.S)
@@ -13,8 +14,10 @@ _WGMMA = re.compile(
     r"wgmma\.mma_async\.sync\.aligned\.m64n\d+(?P<kind>k\S+)\s+"
     r"\{(?P<sums>[^}]*)\}, (?P<left>%\w+), (?P<right>%\w+)(?P<flags>[^;]*);"
 )
+_MOVE = re.compile(r"// move the (left|right) operand by (\d+)")
 _GROUPING = re.compile(r"wgmma\.(fence|commit_group)\.sync\.aligned;")
 _BRANCH_OR_WAIT = re.compile(r"\bbra\b|^\$L__BB|wgmma\.wait_group", re.M)
+_UNKNOWN_FORM = "this version of Triton issues wgmmas in a form that is unknown"
 
 
 def join_products(ptx: str) -> str:
@@ -33,7 +36,7 @@ def _joined(pieces: list[str], count: int, part_bytes: int, columns: int) -> lis
     """They are products and what lies between. The last does the work of all."""
     products = [list(_WGMMA.finditer(product)) for product in pieces[::2]]
     if len(products) < count or not _can_join(products, pieces):
-        raise ValueError("this version of Triton issues wgmmas in a form that is unknown")
+        raise ValueError(_UNKNOWN_FORM)
     steps = zip(*products, strict=True)
     last = _WGMMA.sub(lambda _: _wide_wgmma(next(steps), part_bytes, columns), pieces[-1])
     return [*(_GROUPING.sub("", _WGMMA.sub("", piece)) for piece in pieces[:-1]), last]
@@ -56,7 +59,27 @@ def _wide_wgmma(parts: tuple[re.Match[str], ...], part_bytes: int, columns: int)
     # The descriptor's "leading dimension byte offset" leads to the next part, unless K is fastest.
     offset = part_bytes // 16 << 16
     return (
-        f"{{ .reg .b64 right; or.b64 right, {first['right']}, {offset};"
+        f"{{ .reg .b64 %right; or.b64 %right, {first['right']}, {offset};"
         f" wgmma.mma_async.sync.aligned.m64n{columns}{first['kind']}"
-        f" {{{','.join(sums[: columns // 2])}}}, {first['left']}, right{first['flags']}; }}"
+        f" {{{','.join(sums[: columns // 2])}}}, {first['left']}, %right{first['flags']}; }}"
     )
+
+
+def move_operands(ptx: str) -> str:
+    """Adds to a descriptor of each wgmma in a marked product. A joined one has its first's mark."""
+    pieces = _PRODUCT.split(ptx)
+    for nth in range(1, len(pieces), 2):
+        if mark := _MOVE.search(pieces[nth - 1]):
+            pieces[nth - 1] = _MOVE.sub("", pieces[nth - 1])
+            pieces[nth], count = _WGMMA.subn(partial(_moved, mark[1], mark[2]), pieces[nth])
+            if count != pieces[nth].count("wgmma.mma_async"):
+                raise ValueError(_UNKNOWN_FORM)
+    if _MOVE.search(edited := "".join(pieces)):
+        raise ValueError(_UNKNOWN_FORM)
+    return edited
+
+
+def _moved(side: str, change: str, wgmma: re.Match[str]) -> str:
+    before = wgmma.string[wgmma.start() : wgmma.start(side)]
+    after = wgmma.string[wgmma.end(side) : wgmma.end()]
+    return f"{{ .reg .b64 %moved; add.s64 %moved, {wgmma[side]}, {change}; {before}%moved{after} }}"

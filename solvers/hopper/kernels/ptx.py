@@ -11,7 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from convtune.solvers.hopper.kernels.joining import join_products
+from convtune.solvers.hopper.kernels.joining import join_products, move_operands
+from convtune.solvers.hopper.pipeline import GROUP_ROWS
 from convtune.solvers.shared.gluon import tma_load, unrolled
 
 _MARKED_ARRIVAL = re.compile(
@@ -40,7 +41,7 @@ def rewrite(ptx: str) -> str:
         raise ValueError("this version of Triton loads a box in a form that is unknown")
     if size := re.search(r"// cluster of (\d+)", ptx):
         ptx = ptx.replace(".reqntid", f".explicitcluster\n.reqnctapercluster {size[1]}\n.reqntid")
-    return join_products(ptx)
+    return move_operands(join_products(ptx))
 
 
 @gluon.jit
@@ -64,6 +65,22 @@ def declare_joins(count: gl.constexpr, part_bytes: gl.constexpr, columns: gl.con
             "// join {} products, {} bytes apart, into {} columns", count, part_bytes, columns
         )
     )
+
+
+@gluon.jit
+def view_patch(
+    stage: gl.shared_memory_descriptor,
+    start: gl.constexpr,
+    pitch: gl.constexpr,
+    row_bytes: gl.constexpr,
+    is_right: gl.constexpr,
+) -> Any:
+    """For the next product: the tile whose groups of rows lie `pitch` apart, from row `start` on.
+
+    The swizzle depends only on the address, so a tile may start on any row.
+    """
+    _emit(_patch_mark(start, pitch, row_bytes, is_right))
+    return stage
 
 
 @gluon.jit
@@ -182,3 +199,10 @@ def _windows_mark(spatial_axes: int) -> str:
 @gluon.constexpr_function
 def _windows_constraints(spatial_axes: int) -> str:
     return "=r,r" + ",r" * spatial_axes + ",h" * spatial_axes
+
+
+@gluon.constexpr_function
+def _patch_mark(start: int, pitch: int, row_bytes: int, is_right: bool) -> str:
+    """A matrix descriptor has its address in its first word, and its pitch in its second."""
+    change = (start + ((pitch - GROUP_ROWS) << 32)) * row_bytes // 16
+    return f"// move the {'right' if is_right else 'left'} operand by {change}"

@@ -58,7 +58,8 @@ def random_case(seed, direction, wanted, **changes):
         for _ in range(20):
             config = {name: choose(values) for name, values in SOLVER.space.items()}
             config |= {"splits": 1, "stages": choose([2, 3]), "block_k": choose([32, 64])}
-            config |= {"cluster": False, "dynamic": False, "im2col": False} | wanted
+            config |= {"cluster": False, "dynamic": False, "im2col": False, "patch": False}
+            config |= wanted
             if not why_rejected(SOLVER, problem, config, TARGET):
                 if SOLVER.why_not_applicable(problem, TARGET):
                     break
@@ -73,6 +74,8 @@ DATA = [{"halo": True}, {"resident": True}, {"halo": True, "resident": True}, {"
 DATA += [{"block_n": 64, "slabs": 2, "halo": True}]
 DATA += [{"cluster": True, "splits": 5, "block_k": 16}]
 DATA += [{"dynamic": True, "resident": True, "ping_pong": True, "block_n": 32}]
+PATCH = {"halo": True, "patch": True}
+DATA += [PATCH, PATCH | {"block_n": 64, "slabs": 4}, PATCH | {"resident": True, "block_k": 16}]
 WEIGHTS = [{"halo": True}, {"halo": True, "splits": 2}, {"splits": 20}]
 WEIGHTS += [{"cluster": True, "splits": 7}, {"block_n": 64, "halo": True}]
 FOLDED = [{"fold": "width"}, {"fold": "rows"}]

@@ -34,6 +34,7 @@ PLAIN = {
     "cluster": False,
     "dynamic": False,
     "im2col": False,
+    "patch": False,
 }
 CASES = {
     "widest tile": (
@@ -132,6 +133,14 @@ CASES = {
     "weights that skip their padding": (
         f"convfp16 -n 32 -c 256 -H 19 -W 19 -k 128 -y 3 -x 3 -p 6 -q 6 -l 6 -j 6 -F 4 {NHWC}",
         {"warpgroups": 3, "block_n": 128, "splits": 5},
+    ),
+    "a patch, swapped": (
+        f"convfp16 -n 8 -c 128 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1 {NHWC}",
+        {"ping_pong": True, "slabs": 4, "halo": True, "patch": True},
+    ),
+    "a patch of one row, with B tiles in parts": (
+        f"convbfp16 -n 1 -c 160 -H 1 -W 999 -k 64 -y 1 -x 7 -j 3 -F 2 {NHWC}",
+        {"block_n": 160, "halo": True, "patch": True},
     ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from convtune.solvers.hopper.kernels.joining import join_products
+from convtune.solvers.hopper.kernels.joining import join_products, move_operands
 
 MARK = "// join 2 products, 2048 bytes apart, into 24 columns\n"
 
@@ -26,12 +26,25 @@ def test_each_step_takes_the_first_parts_operands_and_the_sums_of_its_columns():
     assert re.findall(r"(?:wgmma|or|mov)\.[^;]*", joined) == [
         "mov.b32 %r8, 0",
         "wgmma.fence.sync.aligned",
-        f"or.b64 right, %rd10, {128 << 16}",
-        f"{wide}, %rd0, right, %p1, 1, 1, 0, 1",
-        f"or.b64 right, %rd11, {128 << 16}",
-        f"{wide}, %rd1, right, %p1, 1, 1, 0, 1",
+        f"or.b64 %right, %rd10, {128 << 16}",
+        f"{wide}, %rd0, %right, %p1, 1, 1, 0, 1",
+        f"or.b64 %right, %rd11, {128 << 16}",
+        f"{wide}, %rd1, %right, %p1, 1, 1, 0, 1",
         "wgmma.commit_group.sync.aligned",
     ]
+
+
+def test_a_joined_product_is_moved_as_its_first_part_was():
+    first, second = (f"// move the left operand by {change}\n" for change in (8, 88))
+    moved = move_operands(join_products(MARK + first + product(0) + second + product(1)))
+    assert re.findall(r"add\.s64 ([^;]*)", moved) == ["%moved, %rd0, 8", "%moved, %rd1, 8"]
+    assert moved.count("}, %moved, %right, %p1") == 2
+
+
+@pytest.mark.parametrize("rest", ["", product(0).replace("%rd0,", "{%r1, %r2},")])
+def test_a_move_with_no_descriptor_to_change_is_an_error(rest):
+    with pytest.raises(ValueError, match="unknown"):
+        move_operands("// move the left operand by 8\n" + rest)
 
 
 def test_a_kernel_with_no_mark_is_left_alone():
