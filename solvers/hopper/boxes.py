@@ -11,6 +11,7 @@ from convtune.solvers.hopper.pipeline import A_TILE_ROWS, Halo
 from convtune.solvers.hopper.plan import POINTWISE, Phase, TiledAxis
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.phases import outputs_by_tap, phase_steps
+from convtune.solvers.shared.typed import InvalidConfigError
 
 _LARGEST_TMA_STEP = 8
 LARGEST_TMA_SPAN = 256
@@ -79,8 +80,8 @@ def find_halo(axes: tuple[TiledAxis, ...], is_weights: bool) -> Halo | None:
 @functools.lru_cache(maxsize=1024)
 def cut_into_boxes(
     axes: tuple[TiledAxis, ...], run: int, halo: Halo, skip_padding: bool
-) -> tuple[tuple[TiledAxis, ...], int] | None:
-    """The axes with their boxes, and the number of boxes. None if TMA allows no shape.
+) -> tuple[tuple[TiledAxis, ...], int]:
+    """The axes with their boxes, and the number of boxes. Raises `InvalidConfigError`.
 
     Boxes are taken `run` at a time. With a halo, a run lies along its axis.
     """
@@ -108,7 +109,7 @@ def cut_into_boxes(
         default=None,
     )
     if shape is None:
-        return None
+        raise InvalidConfigError("no box of 64 pixels is within TMA's limits on strides")
     boxes, inside = counts(shape), shares(shape)
     total = prod(boxes)
     # A tile skips only what all its boxes can, so it should not move along the padded axes.
@@ -132,14 +133,14 @@ def cut_into_boxes(
 
 
 @functools.lru_cache(maxsize=64)
-def cut_into_runs(axes: tuple[TiledAxis, ...]) -> tuple[tuple[TiledAxis, ...], int] | None:
+def cut_into_runs(axes: tuple[TiledAxis, ...]) -> tuple[tuple[TiledAxis, ...], int]:
     """Likewise for im2col, which needs a batch, if only of one image."""
     batch, *spatial = axes
     if (batch.phases, batch.stride, batch.corners) != (POINTWISE, 1, (0, 0)):
         image = TiledAxis(1, 1, 1, 1, 1, 1, POINTWISE)
         batch, spatial = image, list(axes)
     if not spatial or not all(_fits_im2col(along, len(spatial)) for along in spatial):
-        return None
+        raise InvalidConfigError("im2col needs windows within TMA's reach, and no phases")
     cut: list[TiledAxis] = []
     period = 1
     for along in reversed(spatial):

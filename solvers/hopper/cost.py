@@ -24,35 +24,42 @@ class Rates:
     """
 
     # Each cycle: 16-bit products and bytes for one multiprocessor, then bytes for the whole card.
-    products: float = 3200
-    shared_bytes: float = 220
-    load_bytes: float = 120
-    first_bytes: float = 35
-    store_bytes: float = 20
-    exchanged_bytes: float = 10
-    cache_bytes: float = 13000
-    memory_bytes: float = 2200
-    partial_bytes: float = 1800
+    products: float = 2400
+    shared_bytes: float = 200
+    load_bytes: float = 80
+    first_bytes: float = 42
+    store_bytes: float = 40
+    exchanged_bytes: float = 14
+    cache_bytes: float = 13_000
+    memory_bytes: float = 2600
+    partial_bytes: float = 1500
+    unshared_bytes: float = 7800
+    """From the cache, once neighbours have fallen out of step."""
+    powered_products: float = 300_000
+    powered_bytes: float = 81_000
+    """What the card's power would allow, if it were all spent on either."""
     # Cycles.
-    load_latency: float = 1500
-    stage: float = 10
+    load_latency: float = 1800
+    stage: float = 9
+    lone_stage: float = 130
+    """The least for a B tile, if no other warpgroup multiplies between them."""
     promotion: float = 100
     """A guess, not fitted: the wait for a stage's last product."""
-    chunk: float = 50
-    chunk_moments: float = 250
+    chunk: float = 200
+    chunk_moments: float = 260
     chunk_exponentials: float = 650
-    job: float = 100
-    launch: float = 3000
-    crowded_launch: float = 3000
+    job: float = 150
+    launch: float = 2200
+    crowded_launch: float = 3500
     """More for the launch that sums partials, if the main one leaves it no registers to wait in."""
     exchange: float = 250
     """For the partial sums of a cluster to meet, beside their bytes' time."""
     # Factors.
-    narrow_rows: float = 1.1
+    narrow_rows: float = 0.99
     """The exponent by which a row of under 128 bytes costs TMA more than its share."""
-    ragged_rows: float = 1.9
+    ragged_rows: float = 2.2
     """The cost of a row that straddles cache lines."""
-    sharpness: float = 3.5
+    sharpness: float = 4.6
     """Of the soft maximum."""
 
 
@@ -73,7 +80,7 @@ def estimate_cycles(
 
     products = stages * pipeline.stage_products
     product_bytes = products * pipeline.operand_bytes
-    columns = pipeline.joined_columns
+    columns = pipeline.issued_columns
     operand_bytes = product_bytes * (1 / A_TILE_ROWS + 1 / columns)
     multiplying = max(
         product_bytes / 2 / rates.products * _narrowness(columns),
@@ -82,19 +89,29 @@ def estimate_cycles(
     if pipeline.promotes and pipeline.team_size == 1:
         # No other warpgroup multiplies meanwhile.
         multiplying += stages * (rates.promotion + pipeline.a_tiles * pipeline.block_n / 2)
+    issuing = b_tiles * rates.lone_stage if pipeline.team_size == 1 else 0
     epilogue = rates.job + pipeline.job_chunks * _chunk_cycles(problem, plan, rates)
     own_jobs = ceil_div(jobs, pipeline.teams)
     one_team = own_jobs * ((multiplying + b_tiles * rates.stage) / jobs + epilogue)
 
-    loaded = a_bytes * _row_cost(problem, operands, plan, rates) + b_bytes
+    loaded = a_bytes * _row_cost(problem, operands, plan, rates) + b_bytes * _narrow_row_cost(
+        pipeline.row_bytes
+        if pipeline.transposed_b
+        else pipeline.part_columns * pipeline.operand_bytes,
+        rates,
+    )
     if "add" in pipeline.operands:
         loaded += jobs * job_bytes
+    busy_programs = schedule.tiles / tiles
+    drifts = tiles > 1 and any(along.skips_padding for along in plan.axes)
     limits = (
         multiplying,
+        issuing,
+        busy_programs * (product_bytes / 2 / rates.powered_products + loaded / rates.powered_bytes),
         one_team,
         stages / pipeline.lookahead * rates.load_latency,
         loaded / rates.load_bytes + (jobs - 1) * job_bytes / rates.store_bytes,
-        loaded * schedule.tiles / tiles / rates.cache_bytes,
+        busy_programs * loaded / (rates.unshared_bytes if drifts else rates.cache_bytes),
         _needed_bytes(problem, operands) / rates.memory_bytes,
     )
     steady = soft_maximum(limits, rates.sharpness)
@@ -151,10 +168,13 @@ def _row_cost(problem: Problem, operands: Operands, plan: Plan, rates: Rates) ->
     """What an A tile's byte costs TMA, against one of a whole cache line."""
     block_k, pixel = plan.pipeline.block_k, operands.axes[-1]
     stride = pixel.x_stride if a_role(problem) == "x" else pixel.y_stride
-    narrowness: float = (
-        _CACHE_LINE_BYTES / (block_k * plan.pipeline.operand_bytes)
-    ) ** rates.narrow_rows
+    narrowness = _narrow_row_cost(plan.pipeline.row_bytes, rates)
     return narrowness * (rates.ragged_rows if stride % block_k else 1)
+
+
+def _narrow_row_cost(row_bytes: int, rates: Rates) -> float:
+    cost: float = max(_CACHE_LINE_BYTES / row_bytes, 1) ** rates.narrow_rows
+    return cost
 
 
 def _needed_bytes(problem: Problem, operands: Operands) -> float:

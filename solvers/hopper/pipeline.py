@@ -189,6 +189,12 @@ class Pipeline:
         return self.joined_products * A_TILE_ROWS if self.swaps_operands else self.block_n
 
     @property
+    def issued_columns(self) -> int:
+        """Of each wgmma. Triton cuts a product that is too wide for one."""
+        is_joined = self.joined_columns != self.part_columns
+        return self.joined_columns if is_joined else min(self.block_n, self.instruction_columns)
+
+    @property
     def b_tile_bytes(self) -> int:
         return self.b_parts * self.part_bytes
 

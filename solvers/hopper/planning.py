@@ -94,7 +94,7 @@ class HopperConfig:
     im2col: bool = False
     """A tiles are runs of pixels in place of boxes, so that only the last can overhang."""
     patch: bool = False
-    """The halo is on both axes of the image."""
+    """The halo, if there is one, is on both axes of the image."""
 
     @property
     def reduced_splits(self) -> int:
@@ -115,7 +115,7 @@ def b_role(problem: Problem) -> Role:
 
 def operands_of(problem: Problem, config: HopperConfig) -> Operands:
     operands = lay_out(problem, config.fold)
-    return operands.with_images_inside_rows() if config.patch else operands
+    return operands.with_images_inside_rows() if config.halo and config.patch else operands
 
 
 def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
@@ -130,12 +130,9 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
     halo = pipeline.halo
     run = halo.b_tiles if is_weights else pipeline.team_a_tiles
     if config.im2col:
-        cut = cut_into_runs(axes)
+        axes, boxes = cut_into_runs(axes)
     else:
-        cut = cut_into_boxes(axes, run, halo, _can_skip_padding(pipeline, channel_blocks))
-    if cut is None:
-        raise InvalidConfigError("no box of 64 pixels is within TMA's limits on strides")
-    axes, boxes = cut
+        axes, boxes = cut_into_boxes(axes, run, halo, _can_skip_padding(pipeline, channel_blocks))
     a_tiles = operands.taps * channel_blocks if is_weights else boxes
     summed_parts = boxes // run if is_weights else channel_blocks
     if config.splits > summed_parts:
@@ -193,8 +190,6 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
         raise InvalidConfigError("a resident filter needs one split and one group")
     if config.im2col and (config.halo or config.fold != "none" or problem.groups > 1):
         raise InvalidConfigError("im2col takes no halo, fold or groups")
-    if config.patch and (not config.halo or problem.direction is Direction.WRW):
-        raise InvalidConfigError("a patch needs halo=1, and is not for backward weights")
     if config.dynamic and "stats" in problem.epilogue:
         raise InvalidConfigError("dynamic would merge the statistics in another order on each run")
     if config.reduced_splits > 1:
@@ -277,6 +272,8 @@ def _halo(problem: Problem, config: HopperConfig, axes: tuple[TiledAxis, ...]) -
     is_weights = problem.direction is Direction.WRW
     team_a_tiles = config.slabs * (1 if config.ping_pong else config.warpgroups)
     if config.patch:
+        if is_weights:
+            raise InvalidConfigError("backward weights takes no patch")
         if halo := find_patch(axes, team_a_tiles):
             return halo
         raise InvalidConfigError("a patch needs a stride of 1, and 2 to 32 taps that fit in a box")

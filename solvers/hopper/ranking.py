@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from convtune.core.problem import Direction, Problem
@@ -26,6 +26,8 @@ from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.occupancy import WARPGROUP_WARPS, resident_blocks
 from convtune.solvers.shared.typed import InvalidConfigError
 
+Prices = Mapping[HopperConfig, float]
+
 BLOCK_NS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 BLOCK_KS = (16, 32, 64, 128)
 MAX_STAGES = 12
@@ -44,6 +46,7 @@ _PRODUCTS_IN_A_WAIT = 9 * 64 * 128 * 64
 _MAX_ROUNDS = 3
 _GPC_UNITS = 16
 _DYNAMIC_TWINS = 3
+_COARSENESS = 0.03
 _MIN_DYNAMIC_TILES = 8
 """For each program."""
 _MEMORY_BOUND = 256
@@ -59,33 +62,42 @@ WARPGROUP_LAYOUTS = (
 
 @functools.lru_cache(maxsize=16)
 def short_list(problem: Problem, target: Target) -> tuple[HopperConfig, ...]:
+    plans = dict(_candidates(problem, target))
     prices = {
         config: estimate_cycles(problem, operands_of(problem, config), plan)
-        for config, plan in _candidates(problem, target)
+        for config, plan in plans.items()
     }
-    chosen: list[HopperConfig] = []
+    dynamic = _varied(_dynamic_twins(problem, plans, prices), _DYNAMIC_TWINS)
+    return (*dynamic, *_varied(prices, _LIST_LENGTH - len(dynamic)))
+
+
+def _varied(prices: Prices, count: int) -> list[HopperConfig]:
+    left, chosen = dict(prices), list[HopperConfig]()
     likenesses: Counter[tuple[int, ...]] = Counter()
-    while prices and len(chosen) < _LIST_LENGTH:
+    while left and len(chosen) < count:
         best = min(
-            prices, key=lambda each: prices[each] * _LIKENESS_PENALTY ** likenesses[_shape(each)]
+            left, key=lambda each: left[each] * _LIKENESS_PENALTY ** likenesses[_shape(each)]
         )
-        del prices[best]
+        del left[best]
         likenesses[_shape(best)] += 1
         chosen.append(best)
-    return (*_dynamic_twins(problem, chosen[:_DYNAMIC_TWINS], target), *chosen)[:_LIST_LENGTH]
+    return chosen
 
 
-def _dynamic_twins(
-    problem: Problem, configs: list[HopperConfig], target: Target
-) -> Iterator[HopperConfig]:
-    """Where memory is the limit, some multiprocessors fall behind, unseen by the cost model."""
-    if problem.useful_flops * multiplied_type(problem).itemsize > _MEMORY_BOUND * problem.nbytes:
-        return
-    for config in configs:
-        with contextlib.suppress(InvalidConfigError):
-            schedule = make_plan(problem, twin := replace(config, dynamic=True), target).schedule
-            if schedule.tiles >= _MIN_DYNAMIC_TILES * schedule.programs:
-                yield twin
+def _dynamic_twins(problem: Problem, plans: Mapping[HopperConfig, Plan], prices: Prices) -> Prices:
+    """Where memory is the limit, some multiprocessors fall behind, unseen by the cost model.
+
+    Then tiles do best that are low, and as wide as the result's rows.
+    """
+    flops = problem.useful_flops * multiplied_type(problem).itemsize
+    if flops > _MEMORY_BOUND * problem.nbytes or "stats" in problem.epilogue:
+        return {}
+    return {
+        replace(config, dynamic=True): prices[config]
+        * (plan.schedule.column_blocks**2 * plan.pipeline.team_a_tiles) ** _COARSENESS
+        for config, plan in plans.items()
+        if plan.schedule.tiles >= _MIN_DYNAMIC_TILES * plan.schedule.programs
+    }
 
 
 def _shape(config: HopperConfig) -> tuple[int, ...]:
@@ -127,14 +139,13 @@ def _shallow_configs(problem: Problem) -> Iterator[HopperConfig]:
     is_backward = problem.direction is Direction.BWD
     columns = problem.group_in_channels if is_backward else problem.group_out_channels
     widths = [width for width in BLOCK_NS if _suits(width, columns)]
-    switch = (False, True)
+    halos = (False, True) if problem.taps > 1 else (False,)
     deepest = MAX_ROW_BYTES // multiplied_type(problem).itemsize
-    for fold, block_n in itertools.product(_folds(problem), widths):
+    for fold, block_n, resident in itertools.product(_folds(problem), widths, (False, True)):
         channels = lay_out(problem, fold).channels[a_role(problem)]
-        depths = [A_TILE_ROWS] if is_weights else _block_depths(channels, block_n, deepest)
-        for layout, block_k, resident, halo in itertools.product(
-            WARPGROUP_LAYOUTS, depths, switch, switch
-        ):
+        is_crowded = block_n == max(BLOCK_NS) and not resident
+        depths = [A_TILE_ROWS] if is_weights else _block_depths(channels, deepest, is_crowded)
+        for layout, block_k, halo in itertools.product(WARPGROUP_LAYOUTS, depths, halos):
             config = HopperConfig(*layout, block_n, block_k, 2, 1, 1, resident, halo, fold)
             yield config
             if halo and not is_weights:
@@ -155,10 +166,10 @@ def _folds(problem: Problem) -> list[str]:
     return [fold for fold in FOLDS if not why_cannot_fold(problem, fold)] if may_pay else ["none"]
 
 
-def _block_depths(channels: int, block_n: int, deepest: int) -> list[int]:
+def _block_depths(channels: int, deepest: int, is_crowded: bool) -> list[int]:
     """The deepest block, and each shallower one that multiplies fewer zeros."""
     # The widest B tiles leave room for few stages, unless they are halved.
-    depths = [deepest, deepest // 2] if block_n == max(BLOCK_NS) else [deepest]
+    depths = [deepest, deepest // 2] if is_crowded else [deepest]
     for depth in (deepest // 2, deepest // 4):
         if round_up(channels, depth) < round_up(channels, depths[-1]):
             depths.append(depth)

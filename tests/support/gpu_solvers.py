@@ -30,6 +30,8 @@ PLAIN_HOPPER = {"warpgroups": 1, "ping_pong": False, "slabs": 1, "stages": 2, "s
     "halo": False,
     "fold": "none",
     "cluster": False,
+    "im2col": False,
+    "patch": False,
 }
 
 

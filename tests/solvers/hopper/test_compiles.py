@@ -144,8 +144,6 @@ CASES = {
     ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }
-HALVED = ("widest tile", "widest instruction, in convint8", "most sums, with alarms")
-"""Triton itself makes two wgmmas of these."""
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -166,7 +164,9 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
             declared = re.findall(rb"\.reqnctapercluster (\d+)", ptx)
             assert list(map(int, declared or [1])) == [plan.cluster_size]
             widths = set(map(int, re.findall(rb"wgmma\.mma_async\S*m64n(\d+)", ptx)))
-            assert widths == {128 if name in HALVED else plan.pipeline.joined_columns}
+            assert widths == {plan.pipeline.issued_columns}
+            assert (b".im2col" in ptx) == config["im2col"]
+            assert (b"%moved" in ptx) == config["patch"]
             assert not abandoned_barriers(next(s.content for s in stages if s.name == "ttgir"))
             assert not unwritten_reads(code.image)
 
@@ -178,6 +178,20 @@ def test_an_address_that_cannot_be_found_in_the_ptx_is_an_error():
     assert "mbarrier" not in found
     with pytest.raises(ValueError, match="unknown"):
         rewrite(f"{wanted} bra $L1; @%p1 mbarrier.arrive.shared::cta.b64 _, [%r7];")
+
+
+def test_a_marked_load_keeps_its_channel_and_takes_the_windows_of_its_mark():
+    mark = "// windows of 4d from %r3, %r2, %r1 shifted by %rs2, %rs1\n"
+    load = (
+        "@%p1 cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%r7], [%rd1, {%r8, 0}], [%r9];"
+    )
+    assert rewrite(mark + load).strip() == (
+        "@%p1 cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%r7], [%rd1, {%r8, %r3, %r2, %r1}], [%r9], {%rs2, %rs1};"
+    )
+    with pytest.raises(ValueError, match="unknown"):
+        rewrite(f"{mark} bra $L1; {load}")
 
 
 def test_the_cache_key_covers_code_that_arrives_as_constants(monkeypatch):

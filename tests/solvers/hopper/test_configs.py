@@ -69,6 +69,11 @@ def test_declines_with_a_reason(line, arch, reason):
         ("-F 2 -u 2 -v 2", {"resident": True}, "same taps"),
         ("-F 2", {"fold": "width"}, "x as an input"),
         ("-F 4", {"halo": True}, "3 slabs"),
+        ("-F 1", {"halo": True, "im2col": True}, "no halo"),
+        ("-F 2 -u 2 -v 2", {"im2col": True}, "im2col needs"),
+        ("-F 1 -q 129", {"im2col": True}, "im2col needs"),
+        ("-F 4", {"halo": True, "patch": True}, "backward weights"),
+        ("-F 1 -u 2 -v 2", {"halo": True, "patch": True}, "stride of 1"),
         ("-F 4", {"resident": True}, "backward weights"),
     ],
 )
@@ -185,3 +190,27 @@ def test_only_a_large_layer_that_memory_limits_is_scheduled_dynamically(sizes, i
     line = f"convfp16 {sizes} -H 56 -W 56 -k 128 {filters} -F 1 {NHWC}"
     schedules = {each["dynamic"] for each in SOLVER.configs(problem_of(line), H200)}
     assert schedules == {False, is_dynamic}
+
+
+def default_plan(line):
+    problem = problem_of(f"{line} {NHWC}")
+    return make_plan(problem, HopperConfig(**SOLVER.default_config(problem, H200)), H200)
+
+
+def test_odd_images_are_loaded_as_runs_and_need_no_repair():
+    plan = default_plan("convfp16 -n 8 -c 256 -H 13 -W 21 -k 256 -y 3 -x 3 -p 1 -q 1 -F 4")
+    assert (plan.summed_parts, plan.makes_false_nans) == (35, False)
+
+
+@pytest.mark.parametrize("direction", [1, 4])
+def test_a_wide_padding_is_skipped(direction):
+    sizes = "-n 32 -c 512 -H 19 -W 19 -k 1024 -y 3 -x 3 -p 6 -q 6 -l 6 -j 6"
+    plan = default_plan(f"convfp16 {sizes} -F {direction}")
+    assert [along.skips_padding for along in plan.axes] == [False, True, True]
+
+
+def test_a_large_image_loads_each_pixel_little_more_than_once():
+    plan = default_plan("convbfp16 -n 1 -c 128 -H 512 -W 512 -k 128 -y 3 -x 3 -p 1 -q 1 -F 1")
+    pipeline = plan.pipeline
+    assert pipeline.halo.b_tiles == 9
+    assert pipeline.stage_rows < 1.5 * 64 * pipeline.team_a_tiles

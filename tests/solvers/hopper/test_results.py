@@ -72,6 +72,33 @@ def test_default_configs_are_exact_in_the_simulator(shape, direction):
     check(problem, SOLVER.default_config(problem, TARGET))
 
 
+SAME, DILATED = Axis(5, 3, 1, 1, 1, 1), Axis(5, 3, 1, 3, 3, 3)
+PLAIN = {name: values[0] for name, values in SOLVER.space.items()} | {"block_k": 64, "block_n": 32}
+CHOSEN = {
+    "weights skip their padding": ("wrw", (DILATED, DILATED), {"slabs": 2, "splits": 3}),
+    "weights skip beside a halo": ("wrw", (SAME, DILATED), {"slabs": 3, "halo": True}),
+    "splits outnumber a tap's boxes": ("wrw", (DILATED, Axis(1, 3, 1, 1, 1, 1)), {"splits": 3}),
+    "a patch of several images": ("fwd", (SAME, SAME), {"slabs": 2, "halo": True, "patch": True}),
+    "a dilated patch": ("bwd", (DILATED, DILATED), {"halo": True, "patch": True}),
+    "runs cross rows and images": ("fwd", (Axis(6, 3, 2, 1, 1, 0), DILATED), {"im2col": True}),
+    "teams share out empty phases": (
+        "bwd",
+        (Axis(5, 1, 2), Axis(6, 1, 2, 1, 1, 0)),
+        {"warpgroups": 2, "ping_pong": True},
+    ),
+}
+
+
+@pytest.mark.parametrize("run", [in_simulator, pytest.param(on_card, marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("name", CHOSEN)
+def test_chosen_configs_are_exact(name, run):
+    direction, axes, fields = CHOSEN[name]
+    sizes = {"batch": 34, "in_channels": 128, "out_channels": 16, "axes": axes}
+    problem = small_problem(DType.FP16, Direction(direction), **CHANNELS_LAST | sizes)
+    for seed in range(3):
+        check(problem, PLAIN | fields, seed, run)
+
+
 def _lenient(name, extra):
     original = getattr(ThreadBlock, name)
     return lambda block, count, **named: original(block, count + extra(count), **named)
