@@ -178,7 +178,7 @@ class Pipeline:
 
     @property
     def joined_products(self) -> int:
-        """Those of Triton's wgmmas that `kernels/joining.py` makes into one."""
+        """Those of Triton's wgmmas that `kernels/wgmma_edits.py` makes into one."""
         if not self.swaps_operands:
             return self.b_parts
         fits = self.a_tiles * A_TILE_ROWS <= max(self.instruction_columns, MAX_JOINED_COLUMNS)

@@ -1,4 +1,4 @@
-"""From a program's turn to its job, and from a box's number to its place."""
+"""From a program's turn to its job, and from a box's number to its place and its load."""
 
 from typing import Any, NamedTuple
 

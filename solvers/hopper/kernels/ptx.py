@@ -1,7 +1,7 @@
 """PTX for what Gluon cannot say: clusters of blocks that it takes to be alone, and timing.
 
 Inline assembly can have neither a kernel's directives nor an address in shared memory. For those
-two, joined products and im2col loads, the kernel leaves a mark, and `rewrite` edits its PTX.
+two, and for forms of wgmma and TMA, the kernel leaves a mark, and `rewrite` edits its PTX.
 """
 
 import re
@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from convtune.solvers.hopper.kernels.joining import join_products, move_operands
+from convtune.solvers.hopper.kernels.wgmma_edits import join_products, move_operands
 from convtune.solvers.hopper.pipeline import GROUP_ROWS
 from convtune.solvers.shared.gluon import tma_load, unrolled
 

@@ -1,10 +1,10 @@
-"""The edit of the PTX that makes one wgmma of several."""
+"""The edits of the PTX that make one wgmma of several, and move an operand."""
 
 import re
 
 import pytest
 
-from convtune.solvers.hopper.kernels.joining import join_products, move_operands
+from convtune.solvers.hopper.kernels.wgmma_edits import join_products, move_operands
 
 MARK = "// join 2 products, 2048 bytes apart, into 24 columns\n"
 

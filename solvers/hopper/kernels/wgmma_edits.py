@@ -1,8 +1,8 @@
-"""Joins neighbouring wgmmas into a wider one, which reads their shared left operand only once.
+"""Edits of the PTX that give wgmmas the operands which Triton cannot describe.
 
-Triton's shapes are powers of two, and its operands single buffers. So the kernel multiplies a wide
-right operand part by part, which is right as it stands, and the PTX is edited afterwards. The edit
-also leaves out those of the last part's columns that belong to the next tile.
+Its shapes are powers of two, and its operands single buffers. So the kernel multiplies a wide right
+operand part by part, and an edit joins the parts, less the columns that belong to the next tile.
+Another edit moves an operand to where a tile lies in a patch.
 """
 
 import re
