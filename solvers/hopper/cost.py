@@ -55,8 +55,6 @@ class Rates:
     exchange: float = 250
     """For the partial sums of a cluster to meet, beside their bytes' time."""
     # Factors.
-    narrow_rows: float = 0.99
-    """The exponent by which a row of under 128 bytes costs TMA more than its share."""
     ragged_rows: float = 2.2
     """The cost of a row that straddles cache lines."""
     sharpness: float = 4.6
@@ -94,12 +92,7 @@ def estimate_cycles(
     own_jobs = ceil_div(jobs, pipeline.teams)
     one_team = own_jobs * ((multiplying + b_tiles * rates.stage) / jobs + epilogue)
 
-    loaded = a_bytes * _row_cost(problem, operands, plan, rates) + b_bytes * _narrow_row_cost(
-        pipeline.row_bytes
-        if pipeline.transposed_b
-        else pipeline.part_columns * pipeline.operand_bytes,
-        rates,
-    )
+    loaded = a_bytes * _a_row_cost(problem, operands, plan, rates) + b_bytes * _b_row_cost(pipeline)
     if "add" in pipeline.operands:
         loaded += jobs * job_bytes
     busy_programs = schedule.tiles / tiles
@@ -164,17 +157,17 @@ def _longest_share(along: TiledAxis, box: int, is_weights: bool) -> float:
     return sum(boxes // 2 in each for each in reached) / len(reached)
 
 
-def _row_cost(problem: Problem, operands: Operands, plan: Plan, rates: Rates) -> float:
-    """What an A tile's byte costs TMA, against one of a whole cache line."""
-    block_k, pixel = plan.pipeline.block_k, operands.axes[-1]
+def _a_row_cost(problem: Problem, operands: Operands, plan: Plan, rates: Rates) -> float:
+    """What a byte costs TMA, which takes as long for any row as for a whole cache line."""
+    pipeline, pixel = plan.pipeline, operands.axes[-1]
     stride = pixel.x_stride if a_role(problem) == "x" else pixel.y_stride
-    narrowness = _narrow_row_cost(plan.pipeline.row_bytes, rates)
-    return narrowness * (rates.ragged_rows if stride % block_k else 1)
+    raggedness = rates.ragged_rows if stride % pipeline.block_k else 1
+    return _CACHE_LINE_BYTES / pipeline.row_bytes * raggedness
 
 
-def _narrow_row_cost(row_bytes: int, rates: Rates) -> float:
-    cost: float = max(_CACHE_LINE_BYTES / row_bytes, 1) ** rates.narrow_rows
-    return cost
+def _b_row_cost(pipeline: Pipeline) -> float:
+    row = pipeline.block_k if pipeline.transposed_b else pipeline.part_columns
+    return max(_CACHE_LINE_BYTES / (row * pipeline.operand_bytes), 1)
 
 
 def _needed_bytes(problem: Problem, operands: Operands) -> float:
