@@ -45,8 +45,10 @@ _PRODUCTS_IN_A_WAIT = 9 * 64 * 128 * 64
 """What a multiprocessor can multiply while a load comes from a busy memory."""
 _MAX_ROUNDS = 3
 _GPC_UNITS = 16
-_DYNAMIC_TWINS = 3
+_DYNAMIC_TWINS = 5
 _COARSENESS = 0.03
+"""The exponent by which high or narrow tiles look slower under a dynamic schedule."""
+_MOST_BYTES = 0.75
 _MIN_DYNAMIC_TILES = 8
 """For each program."""
 _MEMORY_BOUND = 256
@@ -87,13 +89,20 @@ def _varied(prices: Prices, count: int) -> list[HopperConfig]:
 def _dynamic_twins(problem: Problem, plans: Mapping[HopperConfig, Plan], prices: Prices) -> Prices:
     """Where memory is the limit, some multiprocessors fall behind, unseen by the cost model.
 
-    Then tiles do best that are low, and as wide as the result's rows.
+    Then tiles do best that are low, and as wide as the result's rows. The widest gain from
+    smaller stores, if most of the bytes are written.
     """
     flops = problem.useful_flops * multiplied_type(problem).itemsize
     if flops > _MEMORY_BOUND * problem.nbytes or "stats" in problem.epilogue:
         return {}
+    mostly_writes = problem.result.nbytes > _MOST_BYTES * problem.nbytes
+
+    def twin(config: HopperConfig) -> HopperConfig:
+        is_halved = mostly_writes and config.block_n == max(BLOCK_NS)
+        return replace(config, dynamic=True, store_buffers=1 if is_halved else config.store_buffers)
+
     return {
-        replace(config, dynamic=True): prices[config]
+        twin(config): prices[config]
         * (plan.schedule.column_blocks**2 * plan.pipeline.team_a_tiles) ** _COARSENESS
         for config, plan in plans.items()
         if plan.schedule.tiles >= _MIN_DYNAMIC_TILES * plan.schedule.programs

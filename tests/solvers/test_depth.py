@@ -9,6 +9,10 @@ from convtune.solvers.shared.depth import without_depth
 from convtune.solvers.stem.solver import StemSolver
 from tests.solvers.hopper.cases import TARGET
 
+pytest.importorskip("triton")
+
+from tests.support.gluon_results import check_exact, in_simulator, on_card
+
 LAST = "-I NDHWC -f NDHWC -O NDHWC"
 FRAME, PIXEL = "--fil_d 1 -y 3 -x 3 -p 1 -q 1", "--fil_d 3 -y 1 -x 1 --pad_d 1"
 
@@ -26,13 +30,11 @@ def video(flags):
         (StemSolver(), f"-c 3 -k 24 {PIXEL} -F 1"),
     ],
 )
-def test_a_factored_filter_is_exact_in_the_simulator(solver, flags):
-    pytest.importorskip("triton")
-    from tests.support.gluon_results import check_exact
-
+@pytest.mark.parametrize("run", [in_simulator, pytest.param(on_card, marks=pytest.mark.hopper)])
+def test_a_factored_filter_is_exact(solver, flags, run):
     problem = video(flags)
     assert why_declined(solver, problem, TARGET) is None
-    check_exact(solver, problem, solver.default_config(problem, TARGET))
+    check_exact(solver, problem, solver.default_config(problem, TARGET), run=run)
 
 
 @pytest.mark.parametrize(
