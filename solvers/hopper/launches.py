@@ -10,6 +10,7 @@ from convtune.core.problem import Direction, Problem, Role
 from convtune.core.target import Target
 from convtune.solvers.hopper.kernels.gemm import DATA, WEIGHTS, hopper_convolution
 from convtune.solvers.hopper.kernels.ptx import rewrite
+from convtune.solvers.hopper.kernels.roles import separate_roles
 from convtune.solvers.hopper.operands import Operands, has_filter_transposed, multiplied_type
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS
 from convtune.solvers.hopper.plan import COUNTER_BYTES, Plan
@@ -41,6 +42,10 @@ def build_kernel(problem: Problem, operands: Operands, plan: Plan, target: Targe
     if plan.makes_false_nans:
         kernel = with_repair(kernel, problem, target, plan.pipeline.warpgroups)
     return with_statistics(kernel, problem, target, plan.shares)
+
+
+def _edit_ptx(ptx: str) -> str:
+    return separate_roles(rewrite(ptx))
 
 
 def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Pointers) -> Launch:
@@ -94,7 +99,7 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         a_source = replace(a_source, box=whole, declared_box=a_source.box)
     registers = registers_of(pipeline)
     launch = Launch(
-        Jit(hopper_convolution, edit_ptx=rewrite),
+        Jit(hopper_convolution, edit_ptx=_edit_ptx),
         arguments={
             "a_source": a_source,
             "b_source": b_source,

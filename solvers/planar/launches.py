@@ -1,8 +1,9 @@
 """Pairs a plan with the device code, and with the packing of the filter."""
 
-from convtune.core.launches import Argument, Kernel, Launch, TensorMap
+from convtune.core.launches import Argument, Jit, Kernel, Launch, TensorMap
 from convtune.core.problem import Problem
 from convtune.core.target import Target
+from convtune.solvers.hopper.kernels.roles import separate_roles
 from convtune.solvers.igemm.statistics import FUSED_SHARES, with_statistics
 from convtune.solvers.planar.kernels.gemm import planar_convolution
 from convtune.solvers.planar.plan import ITEM_BYTES, VECTOR_BYTES, Plan
@@ -30,7 +31,7 @@ def build_kernel(problem: Problem, plan: Plan, target: Target) -> Kernel:
                 box=(1, plan.b_shape[0], 1, plan.b_shape[1]),
             )
         launch = Launch(
-            planar_convolution,
+            Jit(planar_convolution, edit_ptx=separate_roles),
             arguments={
                 "source": buffers["y" if plan.is_backward else "x"],
                 "b_source": b_source,

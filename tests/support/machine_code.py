@@ -1,4 +1,4 @@
-"""Finds where ptxas made a kernel read a uniform register that it has not written."""
+"""Finds where ptxas made a kernel read a uniform register in place of a value that it lost."""
 
 import re
 import subprocess
@@ -36,6 +36,19 @@ def unwritten_reads(cubin):
             following.append(number + 1)
         paths += [(each, written | _marked(marks, "^x")) for each in following]
     return sorted(found)
+
+
+def doubled_halves(cubin):
+    """64-bit sums whose two halves are read from one register. It may have been written."""
+    low_halves, found = {}, []
+    for line in _LINE.finditer(_listing(cubin)):
+        name, *operands = (line["code"] or "label").replace(",", "").split()
+        if name == "UIADD3.X" and low_halves.get(operands[4]) == operands[1] != "URZ":
+            found.append(line["code"].strip())
+        elif name == "UIADD3" and operands[1].startswith("UP"):
+            low_halves[operands[1]] = operands[2]
+        low_halves = {carry: low for carry, low in low_halves.items() if [low] != operands[:1]}
+    return found
 
 
 def _listing(cubin):

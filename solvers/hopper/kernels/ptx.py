@@ -174,6 +174,11 @@ def pause(cycles: gl.constexpr) -> None:
 
 
 @gluon.jit
+def begin_role() -> None:
+    _emit("// a role begins")
+
+
+@gluon.jit
 def end_warp() -> None:
     _emit("exit;")
 

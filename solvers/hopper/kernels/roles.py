@@ -1,17 +1,27 @@
 """Gives each warp one role, and ends the warp with it.
 
-Triton would send it back to a loop that hands out roles. That costs three barriers, and ptxas 12.8
-can move a value that two roles share out of that loop, and then back into only one of them.
+Triton would send it back to a loop that hands out roles, which costs three barriers.
 """
 
+import re
+from collections import Counter
 from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 
-from convtune.solvers.hopper.kernels.ptx import end_warp
+from convtune.solvers.hopper.kernels.ptx import begin_role, end_warp
 from convtune.solvers.shared.occupancy import WARPGROUP_WARPS
+
+_MARK = "// a role begins"
+_WRITTEN = re.compile(r"^\s*(?:@\S+ )?[a-z][\w.:]*\s+(%rd?\d+),", re.MULTILINE)
+_ARITHMETIC = re.compile(
+    r"^\t(?:mov|add|and|or|shr|bfe|cvt)\.\S+\s+"
+    r"(?P<target>%rd?\d+), (?P<source>%?\w+)(?:, -?\d+)*;\n",
+    re.MULTILINE,
+)
+"""Of one value and numbers."""
 
 
 @builtin
@@ -33,5 +43,20 @@ def run_roles(
 
 @gluon.jit
 def _play(role: gl.constexpr, arguments: gl.tuple) -> None:
+    begin_role()
     role(*arguments)
     end_warp()
+
+
+def separate_roles(ptx: str) -> str:
+    """Has each role work out its own constant addresses in shared memory.
+
+    LLVM works out once those that several roles need. If such a one is a matrix descriptor,
+    ptxas 12.8 can then give it to only the first role, and garbage to the others.
+    """
+    writes = Counter(_WRITTEN.findall(ptx))
+    addresses = {"global_smem": ""}
+    for step in _ARITHMETIC.finditer(ptx):
+        if step["source"] in addresses and writes[step["target"]] == 1:
+            addresses[step["target"]] = step[0]
+    return ptx.replace(_MARK, "".join(addresses.values()))

@@ -11,7 +11,7 @@ from convtune.solvers.hopper.pipeline import Pipeline
 from convtune.solvers.hopper.planning import HopperConfig, make_plan
 from tests.solvers.hopper.cases import H200, SOLVER
 from tests.support.barriers import abandoned_barriers
-from tests.support.machine_code import unwritten_reads
+from tests.support.machine_code import doubled_halves, unwritten_reads
 
 pytest.importorskip("triton")
 
@@ -142,6 +142,14 @@ CASES = {
         f"convbfp16 -n 1 -c 160 -H 1 -W 999 -k 64 -y 1 -x 7 -j 3 -F 2 {NHWC}",
         {"block_n": 160, "halo": True, "patch": True},
     ),
+    **{
+        f"three roles with one wide B tile, and {count} store buffers": (
+            f"convfp16 -n 128 -c 64 -H 56 -W 56 -k 256 -y 1 -x 1 -F 1 {NHWC}",
+            {"warpgroups": 3, "block_n": 256, "stages": 6, "store_buffers": count}
+            | {"resident": True, "dynamic": True},
+        )
+        for count in (1, 2)
+    },
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }
 
@@ -168,7 +176,7 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
             assert (b".im2col" in ptx) == config["im2col"]
             assert (b"%moved" in ptx) == config["patch"]
             assert not abandoned_barriers(next(s.content for s in stages if s.name == "ttgir"))
-            assert not unwritten_reads(code.image)
+            assert not unwritten_reads(code.image) + doubled_halves(code.image)
 
 
 def test_an_address_that_cannot_be_found_in_the_ptx_is_an_error():

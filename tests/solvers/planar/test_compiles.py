@@ -8,7 +8,7 @@ from convtune.formats import read_case
 from tests.solvers.hopper.cases import H200
 from tests.solvers.planar.cases import LAYER, POINTWISE, SOLVER
 from tests.support.barriers import abandoned_barriers
-from tests.support.machine_code import unwritten_reads
+from tests.support.machine_code import doubled_halves, unwritten_reads
 
 pytest.importorskip("triton")
 
@@ -25,7 +25,7 @@ def compile_main(line):
     assert metadata["warnings"] == []
     contents = {stage.name: stage.content for stage in stages}
     assert not abandoned_barriers(contents["ttgir"])
-    assert not unwritten_reads(contents["binary"])
+    assert not unwritten_reads(contents["binary"]) + doubled_halves(contents["binary"])
     return launch.constants["plan"], contents
 
 
