@@ -189,10 +189,15 @@ class Pipeline:
         return self.joined_products * A_TILE_ROWS if self.swaps_operands else self.block_n
 
     @property
+    def joins_products(self) -> bool:
+        return self.joined_columns != self.part_columns
+
+    @property
     def issued_columns(self) -> int:
         """Of each wgmma. Triton cuts a product that is too wide for one."""
-        is_joined = self.joined_columns != self.part_columns
-        return self.joined_columns if is_joined else min(self.block_n, self.instruction_columns)
+        if self.joins_products:
+            return self.joined_columns
+        return min(self.block_n, self.instruction_columns)
 
     @property
     def b_tile_bytes(self) -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -24,6 +23,7 @@ from convtune.solvers.hopper.planning import (
 )
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.occupancy import WARPGROUP_WARPS, resident_blocks
+from convtune.solvers.shared.shortlist import varied
 from convtune.solvers.shared.typed import InvalidConfigError
 
 Prices = Mapping[HopperConfig, float]
@@ -34,8 +34,8 @@ MAX_STAGES = 12
 MAX_SPLITS = 256
 
 _LIST_LENGTH = 24
-_LIKENESS_PENALTY = 1.06
-"""Each config on the list makes those of the same tile shape look this much slower."""
+_HANDICAPS = tuple(1.06**better for better in range(_LIST_LENGTH))
+"""Each config on the list makes those of the same tile shape look slower."""
 _MAX_FOLDED_CHANNELS = 32
 _AMPLE_LOOKAHEAD = 4
 _USUAL_MAX_STAGES = 8
@@ -69,21 +69,8 @@ def short_list(problem: Problem, target: Target) -> tuple[HopperConfig, ...]:
         config: estimate_cycles(problem, operands_of(problem, config), plan)
         for config, plan in plans.items()
     }
-    dynamic = _varied(_dynamic_twins(problem, plans, prices), _DYNAMIC_TWINS)
-    return (*dynamic, *_varied(prices, _LIST_LENGTH - len(dynamic)))
-
-
-def _varied(prices: Prices, count: int) -> list[HopperConfig]:
-    left, chosen = dict(prices), list[HopperConfig]()
-    likenesses: Counter[tuple[int, ...]] = Counter()
-    while left and len(chosen) < count:
-        best = min(
-            left, key=lambda each: left[each] * _LIKENESS_PENALTY ** likenesses[_shape(each)]
-        )
-        del left[best]
-        likenesses[_shape(best)] += 1
-        chosen.append(best)
-    return chosen
+    dynamic = varied(_dynamic_twins(problem, plans, prices), _shape, _HANDICAPS, _DYNAMIC_TWINS)
+    return dynamic + varied(prices, _shape, _HANDICAPS, _LIST_LENGTH - len(dynamic))
 
 
 def _dynamic_twins(problem: Problem, plans: Mapping[HopperConfig, Plan], prices: Prices) -> Prices:

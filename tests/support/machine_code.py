@@ -1,5 +1,6 @@
 """Finds where ptxas made a kernel read a uniform register in place of a value that it lost."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -51,6 +52,7 @@ def doubled_halves(cubin):
     return found
 
 
+@functools.lru_cache(maxsize=1)
 def _listing(cubin):
     """Beside each instruction, a chart has a column for each register: v reads and ^ writes."""
     from triton import knobs

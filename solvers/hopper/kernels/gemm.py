@@ -64,7 +64,7 @@ def hopper_convolution(
     pipeline: gl.constexpr = plan.pipeline
     if plan.cluster_size > 1:
         declare_cluster(plan.cluster_size)
-    if pipeline.joined_columns != pipeline.part_columns:
+    if pipeline.joins_products:
         declare_joins(pipeline.joined_products, pipeline.part_bytes, pipeline.joined_columns)
     if len(plan.prefetched_bytes) > 0:
         # The launch before may still run, but L2 is coherent, so this makes no load stale.

@@ -15,6 +15,7 @@ from convtune.solvers.hopper.kernels.wgmma_edits import join_products, move_oper
 from convtune.solvers.hopper.pipeline import GROUP_ROWS
 from convtune.solvers.shared.gluon import tma_load, unrolled
 
+ROLE_MARK = gl.constexpr("// a role begins")
 _MARKED_ARRIVAL = re.compile(
     r"// address wanted(?P<between>(?:(?!\bbra\b).)*?)"
     r"(?:@\S+ )?mbarrier\.arrive\.shared\S+ _, \[(?P<address>\S+)\];",
@@ -175,7 +176,7 @@ def pause(cycles: gl.constexpr) -> None:
 
 @gluon.jit
 def begin_role() -> None:
-    _emit("// a role begins")
+    _emit(ROLE_MARK)
 
 
 @gluon.jit

@@ -11,10 +11,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 
-from convtune.solvers.hopper.kernels.ptx import begin_role, end_warp
+from convtune.solvers.hopper.kernels.ptx import ROLE_MARK, begin_role, end_warp
 from convtune.solvers.shared.occupancy import WARPGROUP_WARPS
 
-_MARK = "// a role begins"
 _WRITTEN = re.compile(r"^\s*(?:@\S+ )?[a-z][\w.:]*\s+(%rd?\d+),", re.MULTILINE)
 _ARITHMETIC = re.compile(
     r"^\t(?:mov|add|and|or|shr|bfe|cvt)\.\S+\s+"
@@ -59,4 +58,4 @@ def separate_roles(ptx: str) -> str:
     for step in _ARITHMETIC.finditer(ptx):
         if step["source"] in addresses and writes[step["target"]] == 1:
             addresses[step["target"]] = step[0]
-    return ptx.replace(_MARK, "".join(addresses.values()))
+    return ptx.replace(ROLE_MARK.value, "".join(addresses.values()))

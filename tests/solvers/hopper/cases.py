@@ -14,6 +14,7 @@ SOLVER = HopperSolver()
 H200 = OFFLINE_TARGETS["sm_90"]
 # Few units, so that each program goes round its rings and takes several jobs.
 TARGET = replace(H200, compute_units=3)
+PLAIN = {name: values[0] for name, values in SOLVER.space.items()} | {"block_k": 64}
 
 
 def random_problem(choose, direction):

@@ -12,7 +12,7 @@ from convtune.formats import read_case, read_cases
 from convtune.solvers.base import why_declined, why_rejected
 from convtune.solvers.hopper.operands import lay_out
 from convtune.solvers.hopper.planning import HopperConfig, make_plan
-from tests.solvers.hopper.cases import H200, SOLVER
+from tests.solvers.hopper.cases import H200, PLAIN, SOLVER
 
 WORKLOADS = Path(__file__).parents[3] / "workloads"
 NHWC = "-I NHWC -f NHWC -O NHWC"
@@ -79,9 +79,8 @@ def test_declines_with_a_reason(line, arch, reason):
 )
 def test_rejects_a_config_with_a_reason(flags, changes, reason):
     problem = problem_of(f"{LAYER} {flags}")
-    plain = {name: values[0] for name, values in SOLVER.space.items()} | {"block_k": 64}
-    assert why_rejected(SOLVER, problem, plain, H200) is None
-    assert reason in why_rejected(SOLVER, problem, plain | changes, H200)
+    assert why_rejected(SOLVER, problem, PLAIN, H200) is None
+    assert reason in why_rejected(SOLVER, problem, PLAIN | changes, H200)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from convtune.core.dtypes import DType
 from convtune.core.problem import Axis, Direction
 from convtune.solvers.hopper.plan import COUNTER_BYTES
-from tests.solvers.hopper.cases import FEATURES, SOLVER, TARGET, random_case
+from tests.solvers.hopper.cases import FEATURES, PLAIN, SOLVER, TARGET, random_case
 from tests.support.validating import small_problem
 
 pytest.importorskip("triton")
@@ -73,7 +73,6 @@ def test_default_configs_are_exact_in_the_simulator(shape, direction):
 
 
 SAME, DILATED = Axis(5, 3, 1, 1, 1, 1), Axis(5, 3, 1, 3, 3, 3)
-PLAIN = {name: values[0] for name, values in SOLVER.space.items()} | {"block_k": 64, "block_n": 32}
 CHOSEN = {
     "weights skip their padding": ("wrw", (DILATED, DILATED), {"slabs": 2, "splits": 3}),
     "weights skip beside a halo": ("wrw", (SAME, DILATED), {"slabs": 3, "halo": True}),
@@ -96,7 +95,7 @@ def test_chosen_configs_are_exact(name, run):
     sizes = {"batch": 34, "in_channels": 128, "out_channels": 16, "axes": axes}
     problem = small_problem(DType.FP16, Direction(direction), **CHANNELS_LAST | sizes)
     for seed in range(3):
-        check(problem, PLAIN | fields, seed, run)
+        check(problem, PLAIN | {"block_n": 32} | fields, seed, run)
 
 
 def _lenient(name, extra):
