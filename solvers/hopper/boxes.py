@@ -79,7 +79,7 @@ def find_halo(axes: tuple[TiledAxis, ...], is_weights: bool) -> Halo | None:
 
 @functools.lru_cache(maxsize=1024)
 def cut_into_boxes(
-    axes: tuple[TiledAxis, ...], run: int, halo: Halo, skip_padding: bool
+    axes: tuple[TiledAxis, ...], run: int, halo: Halo, skip_padding: bool, in_one_row: bool
 ) -> tuple[tuple[TiledAxis, ...], int]:
     """The axes with their boxes, and the number of boxes. Raises `InvalidConfigError`.
 
@@ -103,11 +103,9 @@ def cut_into_boxes(
         """Least work, then the longest runs of memory. Not every program skips its share."""
         return (-prod(counts(shape)) * sqrt(prod(shares(shape))), *reversed(shape))
 
-    shape = max(
-        [halo.patch.box] if halo.patch else _box_shapes(axes, halo_axis),
-        key=preference,
-        default=None,
-    )
+    shapes = [halo.patch.box] if halo.patch else _box_shapes(axes, halo_axis)
+    allowed = (shape for shape in shapes if shape[-1] == A_TILE_ROWS or not in_one_row)
+    shape = max(allowed, key=preference, default=None)
     if shape is None:
         raise InvalidConfigError("no box of 64 pixels is within TMA's limits on strides")
     boxes, inside = counts(shape), shares(shape)

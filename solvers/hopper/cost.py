@@ -160,6 +160,8 @@ def _longest_share(along: TiledAxis, box: int, is_weights: bool) -> float:
 def _a_row_cost(problem: Problem, operands: Operands, plan: Plan, rates: Rates) -> float:
     """What a byte costs TMA, which takes as long for any row as for a whole cache line."""
     pipeline, pixel = plan.pipeline, operands.axes[-1]
+    if operands.channels_first:
+        return rates.ragged_rows if pixel.axis.size % A_TILE_ROWS else 1
     stride = pixel.x_stride if a_role(problem) == "x" else pixel.y_stride
     raggedness = rates.ragged_rows if stride % pipeline.block_k else 1
     return _CACHE_LINE_BYTES / pipeline.row_bytes * raggedness

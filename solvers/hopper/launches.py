@@ -65,7 +65,10 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
             axes = [_MapAxis(plan.box_axes[0].positions, pixel_stride, A_TILE_ROWS)]
         else:
             axes = _pixel_axes(operands, plan, role)
-        return tensor_map(role, [*axes, _MapAxis(operands.channels[role], 1, channels)])
+        stride = operands.packings[role].stride("C") if operands.channels_first else 1
+        place = len(axes) - operands.channels_first
+        axes.insert(place, _MapAxis(operands.channels[role], stride, channels))
+        return tensor_map(role, axes)
 
     def windows(role: Role) -> TensorMap:
         channels = _MapAxis(operands.channels[role], 1)

@@ -1,17 +1,24 @@
-"""A problem in the form that TMA can address: channels fastest, and strides of whole 16 bytes."""
+"""A problem in a form that TMA can address, with strides of whole 16 bytes.
+
+Channels are fastest. Pixels may be instead, if no tap moves along their rows: a box must start on
+a whole 16 bytes too.
+"""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from convtune.core.dtypes import DType
 from convtune.core.problem import Axis, Direction, Problem, Role, Tensor
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.packing import PackedAxis, Packing
 
 _ALIGNMENT = 16
 """In bytes."""
+_LEAST_FILL = 2 / 3
+"""Of the boxes along a row of pixels, for channels-first tensors to be read in place."""
 
 FOLDS = ("none", "width", "rows")
 """With few channels, a filter row is read as one run of them: `width`. `rows` also interleaves
@@ -32,8 +39,10 @@ class PixelAxis:
 class Operands:
     packings: Mapping[Role, Packing]
     channels: Mapping[Role, int]
-    """The length of each tensor's fastest axis, as TMA sees it."""
+    """Of each tensor, as TMA sees them."""
     axes: tuple[PixelAxis, ...]
+    channels_first: bool = False
+    """Whether the last of `axes` is fastest in x and y."""
 
     @property
     def taps(self) -> int:
@@ -77,26 +86,53 @@ def lay_out(problem: Problem, fold: str) -> Operands:
     if fold == "none":
         x = _padded(problem, "x", "NDHWGC")
         w = _padded(problem, "w", "GCDHWN" if has_filter_transposed(problem) else "GNDHWC")
+        if in_place := _channels_first(problem, w):
+            return in_place
         axes, x_channels, w_channels = problem.axes_3d, x.stride("G"), w.stride("W")
         width_stride = x.stride("W")
     else:
         x, w, axes = _folded(problem, interleave_rows=fold == "rows")
         x_channels, w_channels = problem.axes[-1].filter * x.stride("W"), w.stride("H")
         width_stride = problem.axes[-1].stride * x.stride("W")
-    x_strides = (*(x.stride(letter) for letter in "NDH"), width_stride)
-    pixel_axes = [
-        PixelAxis(axis, x_stride, y.stride(letter))
-        for letter, axis, x_stride in zip(
-            "NDHW", (Axis(problem.batch, 1), *axes), x_strides, strict=True
-        )
-    ]
-    if problem.direction is not Direction.BWD:
-        pixel_axes = [_without_unread_pixels(pixel_axis) for pixel_axis in pixel_axes]
+    x_strides = (*map(x.stride, "NDH"), width_stride)
     return Operands(
         packings={"x": x, "w": w, "y": y},
         channels={"x": x_channels, "w": w_channels, "y": y.stride("G")},
-        axes=_merge(pixel_axes),
+        axes=_pixel_axes(problem, axes, x_strides, map(y.stride, "NDHW")),
     )
+
+
+def _channels_first(problem: Problem, w: Packing) -> Operands | None:
+    """With x and y as they are stored, if TMA and wgmma can take them so."""
+    x, y = problem.x, problem.y
+    axes = _pixel_axes(problem, problem.axes_3d, map(x.stride, "NDHW"), map(y.stride, "NDHW"))
+    *slower, row = axes
+    if problem.factor_type.itemsize != 2 or not row.axis.is_pointwise:
+        return None
+    if (row.x_stride, row.y_stride) != (1, 1):
+        return None
+    alignment = max(_aligned_elements(problem, "x"), _aligned_elements(problem, "y"))
+    strides = [row.axis.size, x.stride("C"), y.stride("C")]
+    strides += [stride for each in slower for stride in (each.x_stride, each.y_stride)]
+    strides += [x.stride("G"), y.stride("G")] if problem.groups > 1 else []
+    is_full = row.axis.size >= _LEAST_FILL * round_up(row.axis.size, A_TILE_ROWS)
+    if gcd(*strides) % alignment or not is_full:
+        return None
+    return Operands(
+        packings={"x": Packing.like(x, x), "w": w, "y": Packing.like(y, y)},
+        channels={"x": x.size("C"), "w": w.stride("W"), "y": y.size("C")},
+        axes=axes,
+        channels_first=True,
+    )
+
+
+def _pixel_axes(
+    problem: Problem, spatial: Iterable[Axis], x_strides: Iterable[int], y_strides: Iterable[int]
+) -> tuple[PixelAxis, ...]:
+    axes = list(map(PixelAxis, (Axis(problem.batch, 1), *spatial), x_strides, y_strides))
+    if problem.direction is not Direction.BWD:
+        axes = [_without_unread_pixels(pixel_axis) for pixel_axis in axes]
+    return _merge(axes)
 
 
 def _whole(tensor: Tensor, letters: str) -> tuple[PackedAxis, ...]:
@@ -166,6 +202,7 @@ def _merge(pixel_axes: list[PixelAxis]) -> tuple[PixelAxis, ...]:
             and inner.axis.is_pointwise
             and merged[-1].axis.is_pointwise
             and merged[-1].x_stride == size * inner.x_stride
+            and merged[-1].y_stride == size * inner.y_stride
         ):
             outer = merged.pop()
             inner = PixelAxis(Axis(outer.axis.size * size, 1), inner.x_stride, inner.y_stride)

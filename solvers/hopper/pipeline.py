@@ -88,8 +88,9 @@ class Pipeline:
     promotes: bool
     """Each stage's sum is carried into fp32, since those of 8-bit floats are narrower."""
     halo: Halo
-    transposed_a: bool
-    """A tiles arrive with the summed axis slowest, and results leave with the rows fastest."""
+    is_weights: bool
+    channels_first: bool
+    """A box of x or y is a run of pixels for each channel."""
     transposed_b: bool
     """B tiles arrive with the summed axis fastest."""
     operands: tuple[str, ...]
@@ -98,6 +99,16 @@ class Pipeline:
     """Whether this launch also does the first half of the `stats` step."""
     reduced_splits: int
     """Those that a cluster of blocks adds up within this launch. Otherwise 1."""
+
+    @property
+    def transposed_a(self) -> bool:
+        """Whether A tiles arrive with the summed axis slowest."""
+        return self.is_weights != self.channels_first
+
+    @property
+    def transposed_result(self) -> bool:
+        """Whether results leave with their rows fastest."""
+        return self.is_weights or self.channels_first
 
     @property
     def owners(self) -> int:
@@ -173,7 +184,7 @@ class Pipeline:
         transposed, so those of a box of pixels cannot be cut into chunks.
         """
         can_join = self.block_n == A_TILE_ROWS and self.a_tiles > 1 and self.halo.a_step == 1
-        can_store = self.transposed_a or self.block_n * self.result_bytes <= MAX_ROW_BYTES
+        can_store = self.is_weights or self.block_n * self.result_bytes <= MAX_ROW_BYTES
         return can_join and can_store and self.reduced_splits == 1
 
     @property
@@ -248,7 +259,7 @@ class Pipeline:
         A lone store buffer is used as two halves, so that one fills while the other drains.
         """
         is_wide = self.buffer_columns * self.result_bytes == MAX_ROW_BYTES
-        can_cut = is_wide and (self.transposed_a or not self.swaps_operands)
+        can_cut = is_wide and (self.is_weights or not self.swaps_operands)
         has_other_use = "add" in self.operands or self.takes_moments
         halves = 2 if self.store_buffers == 1 and can_cut and not has_other_use else 1
         return gcd(self.buffer_columns // halves, self.block_n)

@@ -196,7 +196,7 @@ class Plan:
         is_slowest = all(
             along.box_period < first.box_period or along.boxes == 1 for along in self.axes[1:]
         )
-        needs_sizes = first.skips_padding or pipeline.takes_moments or pipeline.transposed_a
+        needs_sizes = first.skips_padding or pipeline.takes_moments or pipeline.is_weights
         # The compiler gains from knowing that a loop is short.
         is_long = schedule.tiles > 2 * schedule.programs
         if needs_sizes or not (is_one_plane and is_slowest and is_long):

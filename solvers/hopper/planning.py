@@ -132,7 +132,8 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
     if config.im2col:
         axes, boxes = cut_into_runs(axes)
     else:
-        axes, boxes = cut_into_boxes(axes, run, halo, _can_skip_padding(pipeline, channel_blocks))
+        skips_padding = _can_skip_padding(pipeline, channel_blocks)
+        axes, boxes = cut_into_boxes(axes, run, halo, skips_padding, operands.channels_first)
     a_tiles = operands.taps * channel_blocks if is_weights else boxes
     summed_parts = boxes // run if is_weights else channel_blocks
     if config.splits > summed_parts:
@@ -157,7 +158,7 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
 
 
 def _can_skip_padding(pipeline: Pipeline, channel_blocks: int) -> bool:
-    if not pipeline.transposed_a:
+    if not pipeline.is_weights:
         return not pipeline.resident
     # Only if most tiles lie under one tap, or one row of them.
     return pipeline.halo.axis >= 0 or channel_blocks >= pipeline.team_a_tiles
@@ -190,6 +191,11 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
         raise InvalidConfigError("a resident filter needs one split and one group")
     if config.im2col and (config.halo or config.fold != "none" or problem.groups > 1):
         raise InvalidConfigError("im2col takes no halo, fold or groups")
+    needs_channels_last = config.im2col or (config.halo and config.patch)
+    if needs_channels_last and lay_out(problem, config.fold).channels_first:
+        raise InvalidConfigError(
+            "channels-first tensors that are read in place take no im2col or patch"
+        )
     if config.dynamic and "stats" in problem.epilogue:
         raise InvalidConfigError("dynamic would merge the statistics in another order on each run")
     if config.reduced_splits > 1:
@@ -217,7 +223,7 @@ def _pipeline(
     channel_blocks: int,
     target: Target,
 ) -> Pipeline:
-    dtype = multiplied_type(problem)
+    dtype, channels_first = multiplied_type(problem), operands_of(problem, config).channels_first
     stores_final_values = not (config.has_partials or _folds_in_false_nans(problem, config))
     shape = Pipeline(
         warpgroups=config.warpgroups,
@@ -234,8 +240,13 @@ def _pipeline(
         is_integer=dtype.is_integer,
         promotes=dtype.is_float8 and problem.reduction_length > MAX_NARROW_TERMS,
         halo=_halo(problem, config, axes),
-        transposed_a=problem.direction is Direction.WRW,
-        transposed_b=problem.direction is Direction.FWD or has_filter_transposed(problem),
+        is_weights=problem.direction is Direction.WRW,
+        channels_first=channels_first,
+        transposed_b={
+            Direction.FWD: True,
+            Direction.BWD: has_filter_transposed(problem),
+            Direction.WRW: channels_first,
+        }[problem.direction],
         operands=() if config.has_partials else Epilogue.of(problem).operands,
         takes_moments="stats" in problem.epilogue and stores_final_values,
         reduced_splits=config.reduced_splits,

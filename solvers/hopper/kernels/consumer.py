@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from convtune.solvers.hopper.kernels.jobs import job_of_turn
 from convtune.solvers.hopper.kernels.ptx import join_cluster, view_patch
 from convtune.solvers.hopper.kernels.reduction import owned_part, reduce_splits
-from convtune.solvers.hopper.kernels.ring import Ring, release_previous, wait_until_full
+from convtune.solvers.hopper.kernels.ring import Ring, as_matrix, release_previous, wait_until_full
 from convtune.solvers.hopper.kernels.statistics import end_share, start_share
 from convtune.solvers.hopper.kernels.storing import (
     Staging,
@@ -240,12 +240,8 @@ def _a_tile(
 ) -> Any:
     halo: gl.constexpr = pipeline.halo
     row = nth_a * halo.a_step + nth_b * halo.b_step if halo.patch is None else 0
-    a_tile = a_ring.buffers.index(slot * pipeline.stage_a_tiles + row).reshape(
-        [_ROWS, pipeline.block_k]
-    )
-    if pipeline.transposed_a:
-        a_tile = a_tile.permute((1, 0))
-    return a_tile
+    box = a_ring.buffers.index(slot * pipeline.stage_a_tiles + row)
+    return as_matrix(box, _ROWS, pipeline.block_k, pipeline.transposed_a)
 
 
 @gluon.jit
@@ -267,18 +263,14 @@ def _wait_for_b_tile(b_ring: Ring, count: gl.tensor, pipeline: gl.constexpr) -> 
         # A resident B tile never leaves its first lap.
         wait_until_full(b_ring, slot if pipeline.resident else count)
     return [
-        _b_part(b_ring.buffers.index(slot * pipeline.b_parts + part), pipeline)
+        as_matrix(
+            b_ring.buffers.index(slot * pipeline.b_parts + part),
+            pipeline.block_k,
+            pipeline.part_columns,
+            pipeline.transposed_b,
+        )
         for part in unrolled(pipeline.b_parts)
     ]
-
-
-@gluon.jit
-def _b_part(box: gl.shared_memory_descriptor, pipeline: gl.constexpr) -> Any:
-    if pipeline.transposed_b:
-        part = box.reshape([pipeline.part_columns, pipeline.block_k]).permute((1, 0))
-    else:
-        part = box.reshape([pipeline.block_k, pipeline.part_columns])
-    return part
 
 
 @gluon.jit

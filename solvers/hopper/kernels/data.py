@@ -11,6 +11,7 @@ from convtune.solvers.hopper.kernels.jobs import (
     advance,
     box_position,
     in_group,
+    in_stored_order,
     job_of_turn,
     load_a_tile,
     share_of_sum,
@@ -85,7 +86,7 @@ def count_stages(job: Job, plan: gl.constexpr) -> Any:
 def locate_result(job: Job, a_tile: gl.tensor, offset: gl.constexpr, plan: gl.constexpr) -> Any:
     axes: gl.constexpr = plan.box_axes
     pixel = [_result_pixel(job, a_tile, gl.constexpr(axes[axis])) for axis in unrolled(len(axes))]
-    return pixel + [job.first_column + offset]  # noqa: RUF005
+    return in_stored_order(pixel + [job.first_column + offset], plan)  # noqa: RUF005
 
 
 @gluon.jit

@@ -86,7 +86,16 @@ def load_a_tile(
         load_windows(source, corner, shifts[1:], channel, barrier, buffer)
     else:
         place = [corner[axis] + shifts[axis] for axis in unrolled(plan.rank)] + [channel]
+        place = in_stored_order(place, plan)
         tma_load(source, in_group(place, job, plan), barrier, buffer)
+
+
+@gluon.jit
+def in_stored_order(place: gl.tuple, plan: gl.constexpr) -> Any:
+    """From a pixel and its channel to a tensor map's coordinates, and back."""
+    if plan.pipeline.channels_first:
+        place = place[:-2] + [place[-1], place[-2]]  # noqa: RUF005
+    return place
 
 
 @gluon.jit

@@ -26,6 +26,20 @@ def allocate_boxes(tensor_map: tma.tensor_descriptor, count: gl.constexpr) -> An
 
 
 @gluon.jit
+def as_matrix(
+    box: gl.shared_memory_descriptor,
+    rows: gl.constexpr,
+    columns: gl.constexpr,
+    is_transposed: gl.constexpr,
+) -> Any:
+    if is_transposed:
+        matrix = box.reshape([columns, rows]).permute((1, 0))
+    else:
+        matrix = box.reshape([rows, columns])
+    return matrix
+
+
+@gluon.jit
 def allocate_barriers(count: gl.constexpr) -> Any:
     return gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
 

@@ -5,7 +5,7 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from convtune.solvers.hopper.kernels.jobs import Job
+from convtune.solvers.hopper.kernels.jobs import Job, in_stored_order
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS
 from convtune.solvers.shared.epilogue_moments import (
     Moments,
@@ -28,10 +28,11 @@ def start_share(pipeline: gl.constexpr) -> Any:
 
 @gluon.jit
 def merge_box(
-    moments: Moments, buffer: gl.shared_memory_descriptor, place: gl.tuple, plan: gl.constexpr
+    moments: Moments, tile: gl.shared_memory_descriptor, place: gl.tuple, plan: gl.constexpr
 ) -> Moments:
     """Rows that overhang the result hold sums like any other. TMA drops them, and so must this."""
     axes: gl.constexpr = plan.box_axes
+    place = in_stored_order(place, plan)
     rows, exists = 1, None
     for axis in gl.static_range(len(axes)):
         inside = _rows_inside(place[len(place) - 1 - len(axes) + axis], gl.constexpr(axes[axis]))
@@ -39,7 +40,7 @@ def merge_box(
         if axes[axis].cuts_boxes:
             is_inside = row_numbers(_ROWS) // plan.box_strides[axis] % axes[axis].box < inside
             exists = is_inside if exists is None else exists & is_inside
-    return merge_tile(moments, buffer.reshape([_ROWS, plan.pipeline.store_columns]), rows, exists)
+    return merge_tile(moments, tile, rows, exists)
 
 
 @gluon.jit

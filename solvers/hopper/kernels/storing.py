@@ -12,7 +12,12 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from convtune.solvers.hopper.kernels.jobs import Job, in_result
-from convtune.solvers.hopper.kernels.ring import allocate_barriers, allocate_boxes, init_barrier
+from convtune.solvers.hopper.kernels.ring import (
+    allocate_barriers,
+    allocate_boxes,
+    as_matrix,
+    init_barrier,
+)
 from convtune.solvers.hopper.kernels.statistics import merge_box
 from convtune.solvers.shared.epilogue_kernels import apply_steps
 from convtune.solvers.shared.epilogue_staging import (
@@ -130,22 +135,23 @@ def store_sums(
                 warpgroup,
             )
             chunk = chunks[nth]
-            if pipeline.transposed_a != pipeline.swaps_operands:
+            if pipeline.swaps_operands:
                 chunk = chunk.permute(1, 0)
+            tile = as_matrix(buffer, chunk.shape[0], chunk.shape[1], pipeline.transposed_result)
             if len(epilogue.steps) > 0:
                 chunk = _apply_epilogue(
-                    chunk, nth * width, scale, bias, add, staging, buffer, epilogue, warpgroup
+                    chunk, nth * width, scale, bias, add, staging, tile, epilogue, warpgroup
                 ).to(result.dtype)
             if add is None:
                 tma.store_wait(pipeline.staged_chunks - 1)
             sync_threads()
-            buffer.reshape(chunk.shape).store(chunk)
+            tile.store(chunk)
             hopper.fence_async_shared()
             sync_threads()
             tma_store(result, place, buffer)
             if pipeline.takes_moments:
                 # They go round, so that the next chunk's come first.
-                moments = moments[1:] + [merge_box(moments[0], buffer, place, plan)]  # noqa: RUF005
+                moments = moments[1:] + [merge_box(moments[0], tile, place, plan)]  # noqa: RUF005
     return moments
 
 
@@ -157,7 +163,7 @@ def _apply_epilogue(
     bias: gl.tensor,
     add: tma.tensor_descriptor,
     staging: Staging,
-    buffer: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
     epilogue: gl.constexpr,
     warpgroup: gl.constexpr,
 ) -> Any:
@@ -167,7 +173,7 @@ def _apply_epilogue(
         chunk,
         read_per_channel(scale, staging.per_channel, 2 * warpgroup, column, width, layout),
         read_per_channel(bias, staging.per_channel, 2 * warpgroup + 1, column, width, layout),
-        0 if add is None else buffer.reshape(chunk.shape).load(layout),
+        0 if add is None else tile.load(layout),
         epilogue,
     )
 

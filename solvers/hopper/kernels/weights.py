@@ -15,6 +15,7 @@ from convtune.solvers.hopper.kernels.jobs import (
     advance,
     box_position,
     in_group,
+    in_stored_order,
     job_of_turn,
     load_a_tile,
     share_of_sum,
@@ -200,7 +201,8 @@ def _load_b_tiles(
         slot = begin_filling_b(b_ring, count, pipeline)
         pixel = [corner[axis] + (row if axis == halo.axis else 0) for axis in unrolled(len(corner))]
         for part in gl.static_range(gl.constexpr(pipeline.b_parts)):
-            place = pixel + [job.first_column + part * pipeline.part_columns]  # noqa: RUF005
+            column = job.first_column + part * pipeline.part_columns
+            place = in_stored_order(pixel + [column], plan)  # noqa: RUF005
             buffer = b_ring.buffers.index(slot * pipeline.b_parts + part)
             tma_load(y, in_group(place, job, plan), b_ring.full.index(slot), buffer)
         pace_first_lap(count, plan)

@@ -48,12 +48,28 @@ def random_problem(choose, direction):
     )
 
 
+def channels_first_problem(choose, direction):
+    """No tap moves along its rows, which fill most of their boxes."""
+    problem = random_problem(choose, direction)
+    layouts = [f"NGC{problem.spatial}", f"GCN{problem.spatial}"]
+    slower = choose([problem.axes[:-1], (Axis(2, 1),) * len(problem.axes[:-1])])
+    return replace(
+        problem,
+        batch=min(problem.batch, 3),
+        axes=(*slower, Axis(choose([48, 64, 104]), 1)),
+        x_layout=choose(layouts),
+        y_layout=choose(layouts),
+    )
+
+
 def random_case(seed, direction, wanted, **changes):
     """A problem and a valid config that has the wanted values, whether or not it is fast."""
     choose = random.Random(f"{seed} {direction} {wanted}").choice
+    wanted = dict(wanted)
+    draw = channels_first_problem if wanted.pop("channels_first", False) else random_problem
     while True:
         try:
-            problem = replace(random_problem(choose, direction), **changes)
+            problem = replace(draw(choose, direction), **changes)
         except InputError:
             continue
         for _ in range(20):
@@ -79,6 +95,9 @@ PATCH = {"halo": True, "patch": True}
 DATA += [PATCH, PATCH | {"block_n": 64, "slabs": 4}, PATCH | {"resident": True, "block_k": 16}]
 WEIGHTS = [{"halo": True}, {"halo": True, "splits": 2}, {"splits": 20}]
 WEIGHTS += [{"cluster": True, "splits": 7}, {"block_n": 64, "halo": True}]
+IN_PLACE = [{}, {"halo": True}, {"block_n": 64, "slabs": 3}, {"block_n": 160, "ping_pong": True}]
+IN_PLACE += [{"splits": 2}, {"splits": 2, "cluster": True}]
+EVERY_DIRECTION += [wanted | {"channels_first": True, "fold": "none"} for wanted in IN_PLACE]
 FOLDED = [{"fold": "width"}, {"fold": "rows"}]
 FEATURES = [
     *((Direction.FWD, wanted) for wanted in EVERY_DIRECTION + DATA + FOLDED),

@@ -150,6 +150,19 @@ CASES = {
         )
         for count in (1, 2)
     },
+    "channels first, with every operand of an epilogue": (
+        "convfp16 -n 2 -c 192 -H 10 -W 20 -k 160 -y 1 -x 1 -F 1"
+        " --epilogue scale,bias,add,silu,stats",
+        {"block_n": 160},
+    ),
+    "channels first, swapped, with a halo": (
+        "convbfp16 -n 2 -c 64 -H 8 -W 64 -k 96 -y 3 -x 1 -p 1 -F 2 --epilogue bias,stats",
+        {"slabs": 3, "block_k": 32, "halo": True},
+    ),
+    "channels-first weights, in a cluster": (
+        "convfp16 -n 8 -c 256 -H 28 -W 28 -k 128 -y 1 -x 1 -F 4",
+        {"block_n": 128, "splits": 4, "cluster": True},
+    ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }
 
