@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from math import prod
 
 from convtune.core.problem import Direction, Problem
-from convtune.solvers.hopper.boxes import boxes_reached, share_inside
+from convtune.solvers.hopper.balance import count_stages
 from convtune.solvers.hopper.operands import Operands
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS, PARTIAL_BYTES, Pipeline
-from convtune.solvers.hopper.plan import Plan, TiledAxis
+from convtune.solvers.hopper.plan import Plan
 from convtune.solvers.hopper.planning import a_role
 from convtune.solvers.shared.arithmetic import ceil_div, soft_maximum
 from convtune.solvers.shared.packing import Packing
@@ -30,6 +30,7 @@ class Rates:
     first_bytes: float = 42
     store_bytes: float = 40
     exchanged_bytes: float = 14
+    taken_bytes: float = 60
     cache_bytes: float = 13_000
     memory_bytes: float = 2600
     partial_bytes: float = 1500
@@ -54,6 +55,8 @@ class Rates:
     """More for the launch that sums partials, if the main one leaves it no registers to wait in."""
     exchange: float = 250
     """For the partial sums of a cluster to meet, beside their bytes' time."""
+    takeover: float = 1200
+    """Likewise for a helper's to reach their owner."""
     # Factors.
     ragged_rows: float = 2.2
     """The cost of a row that straddles cache lines."""
@@ -70,7 +73,9 @@ def estimate_cycles(
     pipeline, schedule = plan.pipeline, plan.schedule
     tiles = ceil_div(schedule.tiles, schedule.programs)
     jobs = tiles * schedule.phases
-    stages = _stages_of_busiest(problem, plan, tiles)
+    stages = unshared_stages = count_stages(plan, tiles)
+    if schedule.helpers:
+        stages -= max(count_stages(plan, 1) - plan.kept_stages, 0)
     b_tiles = stages * pipeline.halo.b_tiles
     a_bytes = stages * pipeline.a_stage_bytes
     b_bytes = (pipeline.b_stages if pipeline.resident else b_tiles) * pipeline.b_tile_bytes
@@ -95,7 +100,7 @@ def estimate_cycles(
     loaded = a_bytes * _a_row_cost(problem, operands, plan, rates) + b_bytes * _b_row_cost(pipeline)
     if "add" in pipeline.operands:
         loaded += jobs * job_bytes
-    busy_programs = schedule.tiles / tiles
+    busy_programs = schedule.tiles / tiles * unshared_stages / stages
     drifts = tiles > 1 and any(along.skips_padding for along in plan.axes)
     limits = (
         multiplying,
@@ -110,11 +115,14 @@ def estimate_cycles(
     steady = soft_maximum(limits, rates.sharpness)
     first_load = (pipeline.a_stage_bytes + pipeline.b_tile_bytes) / rates.first_bytes
     last_store = job_bytes / pipeline.owners / rates.store_bytes
-    further = _exchanging(pipeline, rates) + _repacking(problem, operands, plan, rates)
+    further = _exchanging(plan, rates) + _repacking(problem, operands, plan, rates)
     return float(rates.launch + first_load + steady + last_store + further)
 
 
-def _exchanging(pipeline: Pipeline, rates: Rates) -> float:
+def _exchanging(plan: Plan, rates: Rates) -> float:
+    pipeline = plan.pipeline
+    if plan.schedule.helpers:
+        return rates.takeover + pipeline.team_size * plan.handover_bytes / rates.taken_bytes
     if pipeline.reduced_splits == 1:
         return 0
     return rates.exchange + pipeline.warpgroups * pipeline.inbox_bytes / rates.exchanged_bytes
@@ -131,30 +139,6 @@ def _chunk_cycles(problem: Problem, plan: Plan, rates: Rates) -> float:
     if plan.partials == 1 and _EXPONENTIAL_STEPS.intersection(problem.epilogue):
         steps += rates.chunk_exponentials
     return rates.chunk / plan.pipeline.buffer_parts + steps * plan.pipeline.store_columns / 64
-
-
-def _stages_of_busiest(problem: Problem, plan: Plan, tiles: int) -> float:
-    """One of its tiles is taken to be the longest, and the others to be average."""
-    is_weights = problem.direction is Direction.WRW
-    stages = ceil_div(plan.summed_parts, plan.schedule.splits)
-    average = longest = 1.0
-    for axis, along in enumerate(plan.axes):
-        if not is_weights and not plan.pipeline.halo.serves(axis):
-            stages *= sum(phase.taps for phase in along.phases)
-        if along.skips_padding:
-            # A tile of data may cover several boxes of an axis.
-            boxes = 1 if is_weights else ceil_div(plan.pipeline.team_a_tiles, along.box_period)
-            average *= share_inside(along, boxes * along.box)
-            longest *= _longest_share(along, boxes * along.box, is_weights)
-    return max(stages * (longest + (tiles - 1) * average), 1)
-
-
-def _longest_share(along: TiledAxis, box: int, is_weights: bool) -> float:
-    """Of the boxes under one tap, or of the taps of the middle box."""
-    reached, boxes = boxes_reached(along, box), ceil_div(along.positions, box)
-    if is_weights:
-        return max(map(len, reached)) / boxes
-    return sum(boxes // 2 in each for each in reached) / len(reached)
 
 
 def _a_row_cost(problem: Problem, operands: Operands, plan: Plan, rates: Rates) -> float:

@@ -22,6 +22,7 @@ from convtune.solvers.shared.epilogue import Epilogue, with_epilogue
 from convtune.solvers.shared.repack import Pieces, Pointers, with_copies
 
 _COUNTERS = Pointer("counters", DType.I8)
+_HANDOVER = Pointer("handover", DType.I8)
 
 
 class _MapAxis(NamedTuple):
@@ -36,9 +37,13 @@ def build_kernel(problem: Problem, operands: Operands, plan: Plan, target: Targe
     dtype = multiplied_type(problem)
     widened = None if dtype is problem.factor_type else Pieces(1, dtype)
     kernel = with_copies(problem, target, main, operands.packings, plan.partials, widened)
-    if plan.schedule.counters:
-        counters = Workspace(_COUNTERS.dtype, plan.schedule.counters * COUNTER_BYTES)
-        kernel = Kernel(kernel.launches, {**kernel.workspaces, _COUNTERS.buffer: counters})
+    workspaces, schedule = dict(kernel.workspaces), plan.schedule
+    if schedule.counters:
+        workspaces[_COUNTERS.buffer] = Workspace(DType.I8, schedule.counters * COUNTER_BYTES)
+    if schedule.helpers:
+        slots = schedule.left_over * plan.pipeline.team_size
+        workspaces[_HANDOVER.buffer] = Workspace(DType.I8, slots * plan.handover_bytes)
+    kernel = Kernel(kernel.launches, workspaces)
     if plan.makes_false_nans:
         kernel = with_repair(kernel, problem, target, plan.pipeline.warpgroups)
     return with_statistics(kernel, problem, target, plan.shares)
@@ -128,6 +133,7 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         with_epilogue(launch, epilogue, fused), FUSED_SHARES, pipeline.takes_moments
     )
     launch = with_optional(launch, ALARMS, plan.makes_false_nans)
+    launch = with_optional(launch, _HANDOVER, plan.schedule.helpers > 0)
     return with_optional(launch, _COUNTERS, plan.schedule.counters > 0)
 
 

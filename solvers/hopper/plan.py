@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from convtune.solvers.hopper.pipeline import A_TILE_ROWS, Pipeline
+from convtune.solvers.hopper.pipeline import A_TILE_ROWS, PARTIAL_BYTES, Pipeline
 
 TILES_AHEAD = 3
 """How many a program may have drawn and not begun, under a dynamic schedule."""
-COUNTER_BYTES = 128
+COUNTER_BYTES = FLAG_BYTES = 128
 _PRODUCT_BYTES_PER_CYCLE = 4096
 _FIRST_LAP_PACE = 0.45
 
@@ -84,6 +84,8 @@ class Schedule:
     """Whether tiles are numbered down the rows, and not across the columns."""
     counters: int = 0
     """Of a dynamic schedule. With several, each serves the programs of one block of columns."""
+    helpers: int = 0
+    """Under stream-K, the programs that share the last round's tiles with their owners."""
 
     @property
     def tiles(self) -> int:
@@ -95,10 +97,20 @@ class Schedule:
         return self.tiles * self.phases
 
     @property
+    def left_over(self) -> int:
+        """The tiles of a last round that some programs have no tile in."""
+        return self.tiles % self.programs
+
+    @property
+    def whole_tiles(self) -> int:
+        return self.tiles - self.left_over
+
+    @property
     def keeps_columns(self) -> bool:
         """Whether all the jobs of a program have the same channels of the result."""
         is_one_plane = self.groups == self.splits == 1
-        return is_one_plane and not self.rows_first and self.programs % self.column_blocks == 0
+        is_regular = not self.rows_first and not self.helpers
+        return is_one_plane and is_regular and self.programs % self.column_blocks == 0
 
 
 @dataclass(frozen=True)
@@ -120,6 +132,8 @@ class Plan:
     cluster_size: int
     prefetched_bytes: tuple[int, ...]
     """Of the sources of A and B tiles, if they are small enough to bring into L2 at the start."""
+    kept_stages: int = 0
+    """Under stream-K, the most that a shared tile's owner sums. Its helper has the rest."""
 
     @property
     def rank(self) -> int:
@@ -165,6 +179,13 @@ class Plan:
         return self.schedule.splits // self.pipeline.reduced_splits
 
     @property
+    def handover_bytes(self) -> int:
+        """What one warpgroup of a helper leaves for one tile."""
+        pipeline = self.pipeline
+        sums = pipeline.a_tiles * A_TILE_ROWS * pipeline.b_parts * pipeline.part_columns
+        return FLAG_BYTES + sums * PARTIAL_BYTES
+
+    @property
     def pause_cycles(self) -> int:
         """Between the B tiles of the rings' first lap: under half the time to multiply one."""
         pipeline = self.pipeline
@@ -199,7 +220,7 @@ class Plan:
         needs_sizes = first.skips_padding or pipeline.takes_moments or pipeline.is_weights
         # The compiler gains from knowing that a loop is short.
         is_long = schedule.tiles > 2 * schedule.programs
-        if needs_sizes or not (is_one_plane and is_slowest and is_long):
+        if needs_sizes or schedule.helpers or not (is_one_plane and is_slowest and is_long):
             return self
         endless = replace(first, positions=0, source_size=0, result_size=0, boxes=0)
         return replace(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from convtune.core.dtypes import MAX_NARROW_TERMS
 from convtune.core.problem import Direction, Problem, Role
 from convtune.core.target import Target
+from convtune.solvers.hopper.balance import with_helpers, with_kept_stages
 from convtune.solvers.hopper.boxes import (
     axes_with_taps,
     cut_into_boxes,
@@ -95,6 +96,8 @@ class HopperConfig:
     """A tiles are runs of pixels in place of boxes, so that only the last can overhang."""
     patch: bool = False
     """The halo, if there is one, is on both axes of the image."""
+    stream_k: bool = False
+    """Programs that the last round of tiles would leave idle take over some of its sums."""
 
     @property
     def reduced_splits(self) -> int:
@@ -144,7 +147,7 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
         makes_false_nans = not config.im2col and overhang_reads_source(axes, run, halo.axis)
     else:
         makes_false_nans = _folds_in_false_nans(problem, config)
-    return Plan(
+    plan = Plan(
         pipeline,
         schedule,
         axes,
@@ -155,6 +158,7 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
         _cluster_size(config, schedule, target),
         _prefetched_bytes(problem, operands, schedule),
     )
+    return with_kept_stages(plan) if config.stream_k else plan
 
 
 def _can_skip_padding(pipeline: Pipeline, channel_blocks: int) -> bool:
@@ -198,12 +202,15 @@ def _check_config(problem: Problem, config: HopperConfig) -> None:
         )
     if config.dynamic and "stats" in problem.epilogue:
         raise InvalidConfigError("dynamic would merge the statistics in another order on each run")
+    has_phases = problem.direction is Direction.BWD and widest_stride > 1
+    if config.stream_k and (config.splits > 1 or config.resident or config.dynamic or has_phases):
+        raise InvalidConfigError("stream_k takes no splits, resident filter, dynamic or phases")
     if config.reduced_splits > 1:
         if config.splits > MAX_CLUSTER_SIZE:
             raise InvalidConfigError(f"a cluster takes at most {MAX_CLUSTER_SIZE} splits")
         if config.block_n.bit_count() > 1:
             raise InvalidConfigError("a cluster needs a block_n that is a power of two")
-        if config.ping_pong or (problem.direction is Direction.BWD and widest_stride > 1):
+        if config.ping_pong or has_phases:
             raise InvalidConfigError("a cluster's blocks take one job each: no ping_pong or phases")
 
 
@@ -337,7 +344,8 @@ def _schedule(
     # Neighbouring programs that read the same lines are served together, so the short side of
     # the grid of tiles goes first.
     rows_first = row_tiles < schedule.column_blocks and not config.resident
-    return replace(schedule, programs=programs, rows_first=rows_first, counters=counters)
+    schedule = replace(schedule, programs=programs, rows_first=rows_first, counters=counters)
+    return with_helpers(schedule, target.compute_units) if config.stream_k else schedule
 
 
 def _cluster_size(config: HopperConfig, schedule: Schedule, target: Target) -> int:

@@ -5,9 +5,11 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from math import ceil
 
 from convtune.core.problem import Direction, Problem
 from convtune.core.target import Target
+from convtune.solvers.hopper.balance import count_stages
 from convtune.solvers.hopper.cost import estimate_cycles
 from convtune.solvers.hopper.operands import FOLDS, lay_out, multiplied_type, why_cannot_fold
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS, MAX_ROW_BYTES, Pipeline
@@ -45,6 +47,8 @@ _PRODUCTS_IN_A_WAIT = 9 * 64 * 128 * 64
 """What a multiprocessor can multiply while a load comes from a busy memory."""
 _MAX_ROUNDS = 3
 _GPC_UNITS = 16
+_UNEVEN = 0.93
+"""The share of the card that tiles must fail to fill, for stream-K to be priced."""
 _DYNAMIC_TWINS = 5
 _COARSENESS = 0.03
 """The exponent by which high or narrow tiles look slower under a dynamic schedule."""
@@ -106,14 +110,15 @@ def _shape(config: HopperConfig) -> tuple[int, ...]:
 def _candidates(problem: Problem, target: Target) -> Iterator[tuple[HopperConfig, Plan]]:
     """Valid configs, each with as many stages as fit."""
     for shallow, unsplit in _unsplit_plans(problem, target):
-        for splits, cluster in _ways_to_split(unsplit, target):
+        for split in _ways_to_split(shallow, unsplit, target):
             with contextlib.suppress(InvalidConfigError):
-                config = replace(shallow, splits=splits, cluster=cluster)
-                pipeline = (make_plan(problem, config, target) if cluster else unsplit).pipeline
-                depth = _depth(pipeline, _is_one_long_job(unsplit, splits, target), target)
-                if cluster:
+                pipeline = (
+                    make_plan(problem, split, target) if split.cluster else unsplit
+                ).pipeline
+                depth = _depth(pipeline, _is_one_long_job(unsplit, split.splits, target), target)
+                if split.cluster:
                     depth = _in_half_the_memory(depth, target) or depth
-                config = replace(config, stages=depth.a_stages, store_buffers=depth.store_buffers)
+                config = replace(split, stages=depth.a_stages, store_buffers=depth.store_buffers)
                 plan = make_plan(problem, config, target)
                 # With one job each, the second warpgroup would never get its turn.
                 if not config.ping_pong or plan.schedule.jobs > plan.schedule.programs:
@@ -172,14 +177,22 @@ def _block_depths(channels: int, deepest: int, is_crowded: bool) -> list[int]:
     return depths
 
 
-def _ways_to_split(unsplit: Plan, target: Target) -> Iterator[tuple[int, bool]]:
+def _ways_to_split(config: HopperConfig, unsplit: Plan, target: Target) -> Iterator[HopperConfig]:
     for splits in _split_counts(unsplit, target):
-        yield splits, False
+        yield replace(config, splits=splits)
+    if _may_gain_from_helpers(unsplit, target):
+        yield replace(config, stream_k=True)
     parts, tiles = unsplit.summed_parts, unsplit.schedule.tiles
     for splits in range(2, min(parts, MAX_CLUSTER_SIZE) + 1):
         is_shorter = ceil_div(parts, splits) < ceil_div(parts, splits - 1)
         if is_shorter and tiles <= _clusters_at_once(splits, target):
-            yield splits, True
+            yield replace(config, splits=splits, cluster=True)
+
+
+def _may_gain_from_helpers(unsplit: Plan, target: Target) -> bool:
+    rounds = unsplit.schedule.tiles / target.compute_units
+    is_uneven = 1 / 2 < rounds < _UNEVEN * ceil(rounds)
+    return is_uneven and count_stages(unsplit, 1) * unsplit.pipeline.halo.b_tiles >= _LONG_SUM / 2
 
 
 def _clusters_at_once(size: int, target: Target) -> int:

@@ -41,6 +41,7 @@ class HopperSolver(TypedSolver[HopperConfig]):
         dynamic=(False, True),
         im2col=(False, True),
         patch=(False, True),
+        stream_k=(False, True),
     )
 
     def why_not_applicable(self, problem: Problem, target: Target) -> str | None:

@@ -35,7 +35,7 @@ def on_card(kernel, buffers, seed):
         array.view(np.int16)[:] = memory[role].cpu().numpy()
 
 
-def check_exact(solver, problem, config, seed=0, run=in_simulator):
+def check_exact(solver, problem, config, seed=0, run=in_simulator, target=TARGET):
     dtype = numpy_dtype(problem.x_type)
     values = np.random.default_rng(seed)
     buffers = {
@@ -44,6 +44,6 @@ def check_exact(solver, problem, config, seed=0, run=in_simulator):
     }
     expected = convolve(problem, buffers, NUMPY).astype(dtype).astype(float)
     buffers[problem.result_role][:] = np.nan
-    run(solver.kernel(problem, config, TARGET), buffers, seed)
+    run(solver.kernel(problem, config, target), buffers, seed)
     got = buffers[problem.result_role].astype(float)
     np.testing.assert_array_equal(got, expected, err_msg=f"{problem!r}\n{config}")

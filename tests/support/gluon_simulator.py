@@ -135,6 +135,7 @@ def _stand_ins(block):
         num_warps=lambda: block.role.warps,
         pointer_type=lambda dtype: dtype,
         atomic_add=block.atomic_add,
+        atomic_xchg=block.atomic_xchg,
         atomic_cas=block.atomic_cas,
         load=block.load,
         store=block.store,

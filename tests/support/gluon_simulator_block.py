@@ -151,7 +151,7 @@ class ThreadBlock:
         allowed = self.waited_first or not self._overlaps
         require(allowed, "memory is touched while the previous launch may still be running")
 
-    def load(self, pointers, mask, other=None, cache_modifier=""):
+    def load(self, pointers, mask=True, other=None, cache_modifier=""):
         self._touch_memory()
         return pointers.load(mask, poison(pointers.element_ty) if other is None else other)
 
@@ -161,6 +161,9 @@ class ThreadBlock:
 
     def atomic_add(self, pointer, value, sem):
         return self._atomically(pointer, lambda found: found + value)
+
+    def atomic_xchg(self, pointer, value, sem):
+        return self._atomically(pointer, lambda found: value)
 
     def atomic_cas(self, pointer, expected, value, sem):
         return self._atomically(pointer, lambda found: value if found == expected else found)

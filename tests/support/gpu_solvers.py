@@ -32,6 +32,7 @@ PLAIN_HOPPER = {"warpgroups": 1, "ping_pong": False, "slabs": 1, "stages": 2, "s
     "cluster": False,
     "im2col": False,
     "patch": False,
+    "stream_k": False,
 }
 
 

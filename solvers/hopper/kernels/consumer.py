@@ -19,6 +19,13 @@ from convtune.solvers.hopper.kernels.storing import (
     store_sums,
     tile_layout,
 )
+from convtune.solvers.hopper.kernels.stream_k import (
+    hand_over,
+    is_helping,
+    is_shared,
+    own_stages,
+    take_over,
+)
 from convtune.solvers.hopper.kernels.turns import Turn, first_turn, next_turn
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS, GROUP_ROWS
 from convtune.solvers.shared.epilogue_staging import stage_per_channel
@@ -49,6 +56,7 @@ def consume(
     add: tma.tensor_descriptor,
     shares: gl.tensor,
     alarms: gl.tensor,
+    handover: gl.tensor,
     a_ring: Ring,
     b_ring: Ring,
     staging: Staging,
@@ -73,7 +81,8 @@ def consume(
     moments = start_share(pipeline)
     while turn.number < turn.end:
         job = job_of_turn(turn, plan)
-        stages = direction.count_stages(job, plan)
+        first_own, end_own = own_stages(turn.tile, direction.count_stages(job, plan), plan)
+        stages = end_own - first_own
         if pipeline.reduced_splits > 1:
             job = owned_part(job, plan)
         if turn.number // in_a_row % pipeline.teams == team:
@@ -83,7 +92,7 @@ def consume(
             # The epilogue's operands travel while the products run.
             scales = fetch_columns(scale, job, plan, epilogue)
             biases = fetch_columns(bias, job, plan, epilogue)
-            if add is not None:
+            if add is not None and (handover is None or not is_helping(turn.tile, plan)):
                 fetch_add(add, staging, job, own_turn, plan, direction, warpgroup)
             gate = _gate(order_barriers, turn, own_round, stages, is_ordered, pipeline, warpgroup)
             sums = _multiply(a_ring, b_ring, gate, stage, stages, pipeline, warpgroup)
@@ -92,28 +101,33 @@ def consume(
             _release_previous(a_ring, b_ring, stage + stages, 0, stages > 0, pipeline)
             stage_per_channel(scale, scales, staging.per_channel, 2 * warpgroup)
             stage_per_channel(bias, biases, staging.per_channel, 2 * warpgroup + 1)
-            if pipeline.reduced_splits > 1:
-                totals = reduce_splits(sums, inbox, job.split, pipeline, warpgroup)
+            if handover is not None and is_helping(turn.tile, plan):
+                hand_over(handover, sums, turn.tile, plan, warpgroup)
             else:
-                totals = sums
-            moments = store_sums(
-                result,
-                scale,
-                bias,
-                add,
-                staging,
-                totals,
-                moments,
-                job,
-                own_turn,
-                plan,
-                epilogue,
-                direction,
-                warpgroup,
-            )
-            if shares is not None and not plan.schedule.keeps_columns:
-                end_share(shares, moments, job, plan, epilogue, warpgroup)
-                moments = start_share(pipeline)
+                if pipeline.reduced_splits > 1:
+                    totals = reduce_splits(sums, inbox, job.split, pipeline, warpgroup)
+                else:
+                    totals = sums
+                if handover is not None and is_shared(turn.tile, plan):
+                    totals = take_over(handover, totals, turn.tile, plan, warpgroup)
+                moments = store_sums(
+                    result,
+                    scale,
+                    bias,
+                    add,
+                    staging,
+                    totals,
+                    moments,
+                    job,
+                    own_turn,
+                    plan,
+                    epilogue,
+                    direction,
+                    warpgroup,
+                )
+                if shares is not None and not plan.schedule.keeps_columns:
+                    end_share(shares, moments, job, plan, epilogue, warpgroup)
+                    moments = start_share(pipeline)
             if alarms is not None:
                 for a_tile in gl.static_range(len(sums)):
                     checksum += gl.sum(gl.sum(sums[a_tile], axis=1), axis=0)

@@ -23,6 +23,7 @@ from convtune.solvers.hopper.kernels.ring import (
     begin_filling_b,
     pace_first_lap,
 )
+from convtune.solvers.hopper.kernels.stream_k import own_stages
 from convtune.solvers.hopper.kernels.turns import first_turn, next_turn
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS
 from convtune.solvers.shared.gluon import tma_load, unrolled
@@ -64,8 +65,13 @@ def produce(
         ]
         first_block, end_block = share_of_sum(job, plan.summed_parts, plan)
         counters = [gl.to_tensor(0) for _ in unrolled(plan.rank)]
-        for _ in range(_count_taps(tap_ranges)):
+        first_own, end_own = own_stages(turn.tile, count_stages(job, plan), plan)
+        for nth_tap in range(_count_taps(tap_ranges)):
             tap, shifts = _tap_and_shifts(counters, tap_ranges, plan)
+            if plan.schedule.helpers > 0:
+                passed = nth_tap * plan.channel_blocks
+                first_block = gl.maximum(first_own - passed, 0)
+                end_block = gl.minimum(end_own - passed, plan.channel_blocks)
             for block in range(first_block, end_block):
                 channel = block * pipeline.block_k
                 _load_a_tiles(source, a_ring, stage, job, corners, shifts, channel, plan)

@@ -54,6 +54,7 @@ def hopper_convolution(
     add: tma.tensor_descriptor,
     shares: gl.tensor,
     alarms: gl.tensor,
+    handover: gl.tensor,
     counters: gl.tensor,
     plan: gl.constexpr,
     epilogue: gl.constexpr,
@@ -94,7 +95,7 @@ def hopper_convolution(
 
     # The first role runs on the warps that the kernel was launched with. Consumers come first.
     consumers: gl.constexpr = pipeline.warpgroups
-    helpers: gl.constexpr = 1 if counters is None else 2
+    lone_warps: gl.constexpr = 1 if counters is None else 2
     run_roles(
         [
             (
@@ -106,6 +107,7 @@ def hopper_convolution(
                     add,
                     shares,
                     alarms,
+                    handover,
                     a_ring,
                     b_ring,
                     staging,
@@ -123,11 +125,11 @@ def hopper_convolution(
             else (direction.produce, (a_source, b_source, a_ring, b_ring, dealt, tiles, plan))
             if role == consumers
             else (deal, (counters, dealt, tiles, plan))
-            for role in unrolled(consumers + helpers)
+            for role in unrolled(consumers + lone_warps)
         ],
-        [4 for _ in unrolled(consumers - 1)] + [1 for _ in unrolled(helpers)],
+        [4 for _ in unrolled(consumers - 1)] + [1 for _ in unrolled(lone_warps)],
         [consumer_registers for _ in unrolled(consumers - 1)]
-        + [producer_registers for _ in unrolled(helpers)],
+        + [producer_registers for _ in unrolled(lone_warps)],
     )
 
 

@@ -16,6 +16,7 @@ from convtune.solvers.hopper.kernels.ring import (
     wait_until_empty,
     wait_until_full,
 )
+from convtune.solvers.hopper.kernels.stream_k import last_round
 from convtune.solvers.hopper.plan import COUNTER_BYTES, TILES_AHEAD
 from convtune.solvers.shared.gluon import sync_threads
 from convtune.solvers.shared.overlap import follow_previous_launch
@@ -38,12 +39,17 @@ class Turn(NamedTuple):
 @gluon.jit
 def first_turn(tiles: gl.tensor, plan: gl.constexpr) -> Turn:
     schedule: gl.constexpr = plan.schedule
+    tile = gl.program_id(0)
     if schedule.counters > 0:
         end = gl.to_tensor(_ENDLESS)
+    elif schedule.helpers > 0:
+        first_shared, count = last_round(plan)
+        tile = tile if schedule.whole_tiles > 0 else first_shared
+        end = schedule.whole_tiles // schedule.programs + count
     else:
         tiles = schedule.tiles if schedule.tiles > 0 else tiles
         end = gl.cdiv(tiles - gl.program_id(0), schedule.programs) * schedule.phases
-    return Turn(gl.to_tensor(0), gl.program_id(0), end)
+    return Turn(gl.to_tensor(0), tile, end)
 
 
 @gluon.jit
@@ -56,6 +62,9 @@ def next_turn(turn: Turn, dealt: Ring, tiles: gl.tensor, plan: gl.constexpr) -> 
             end = gl.where(tile < tiles, end, number)
     else:
         tile = gl.program_id(0) + number // schedule.phases * schedule.programs
+        if schedule.helpers > 0:
+            helped = number - schedule.whole_tiles // schedule.programs
+            tile = gl.where(helped < 0, tile, last_round(plan)[0] + helped * schedule.helpers)
     return Turn(number, tile, end)
 
 

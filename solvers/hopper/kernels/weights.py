@@ -27,6 +27,7 @@ from convtune.solvers.hopper.kernels.ring import (
     begin_filling_b,
     pace_first_lap,
 )
+from convtune.solvers.hopper.kernels.stream_k import own_stages
 from convtune.solvers.hopper.kernels.turns import first_turn, next_turn
 from convtune.solvers.shared.gluon import tma_load, unrolled
 from convtune.solvers.shared.overlap import follow_previous_launch
@@ -58,7 +59,10 @@ def produce(
     while turn.number < turn.end:
         job = job_of_turn(turn, plan)
         walk = _walk(job, plan)
-        first_part, end_part = share_of_sum(job, walk.stages, plan)
+        if plan.schedule.helpers > 0:
+            first_part, end_part = own_stages(turn.tile, walk.stages, plan)
+        else:
+            first_part, end_part = share_of_sum(job, walk.stages, plan)
         counters = _counters_at(first_part, walk)
         for _ in range(first_part, end_part):
             corner = [_position(counters, walk, plan, axis) for axis in unrolled(len(counters))]

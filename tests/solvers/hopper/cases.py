@@ -76,6 +76,7 @@ def random_case(seed, direction, wanted, **changes):
             config = {name: choose(values) for name, values in SOLVER.space.items()}
             config |= {"splits": 1, "stages": choose([2, 3]), "block_k": choose([32, 64])}
             config |= {"cluster": False, "dynamic": False, "im2col": False, "patch": False}
+            config |= {"stream_k": False}
             config |= wanted
             if not why_rejected(SOLVER, problem, config, TARGET):
                 if SOLVER.why_not_applicable(problem, TARGET):
@@ -87,6 +88,8 @@ EVERY_DIRECTION = [{}, {"ping_pong": True}, {"warpgroups": 3}, {"splits": 2}, {"
 EVERY_DIRECTION += [{"cluster": True, "splits": 2}, {"block_n": 160}, {"dynamic": True}]
 EVERY_DIRECTION += [{"block_n": 48}, {"block_n": 64, "slabs": 3}, {"block_n": 64, "slabs": 4}]
 EVERY_DIRECTION += [{"im2col": True}, {"im2col": True, "splits": 2}]
+STREAM_K = [{}, {"ping_pong": True}, {"halo": True}, {"block_n": 64, "slabs": 2}, {"block_n": 160}]
+EVERY_DIRECTION += [wanted | {"stream_k": True} for wanted in STREAM_K]
 DATA = [{"halo": True}, {"resident": True}, {"halo": True, "resident": True}, {"block_k": 16}]
 DATA += [{"block_n": 64, "slabs": 2, "halo": True}]
 DATA += [{"cluster": True, "splits": 5, "block_k": 16}]

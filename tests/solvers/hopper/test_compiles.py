@@ -35,6 +35,7 @@ PLAIN = {
     "dynamic": False,
     "im2col": False,
     "patch": False,
+    "stream_k": False,
 }
 CASES = {
     "widest tile": (
@@ -162,6 +163,15 @@ CASES = {
     "channels-first weights, in a cluster": (
         "convfp16 -n 8 -c 256 -H 28 -W 28 -k 128 -y 1 -x 1 -F 4",
         {"block_n": 128, "splits": 4, "cluster": True},
+    ),
+    "stream-K, with the most sums": (
+        f"convfp16 -n 128 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1 -F 4 {NHWC}",
+        {"warpgroups": 1, "slabs": 3, "block_n": 128, "stream_k": True},
+    ),
+    "stream-K, with every operand of an epilogue": (
+        f"convfp16 -n 32 -c 256 -H 28 -W 28 -k 320 -y 3 -x 3 -p 1 -q 1 -F 2 {NHWC}"
+        " --epilogue scale,bias,add,silu,stats",
+        {"ping_pong": True, "block_n": 128, "stream_k": True},
     ),
     "over 2^31 elements": ("convfp16 -n 1 -c 514 -H 2048 -W 2048 -k 1 -y 3 -x 3 -F 1", {}),
 }

@@ -8,7 +8,8 @@ import pytest
 
 from convtune.core.dtypes import DType
 from convtune.core.problem import Axis, Direction
-from convtune.solvers.hopper.plan import COUNTER_BYTES
+from convtune.solvers.hopper.plan import COUNTER_BYTES, FLAG_BYTES
+from convtune.solvers.hopper.planning import HopperConfig, make_plan
 from tests.solvers.hopper.cases import FEATURES, PLAIN, SOLVER, TARGET, random_case
 from tests.support.validating import small_problem
 
@@ -53,6 +54,24 @@ def test_a_dynamic_schedule_starts_from_whatever_its_counter_held():
     for garbage in (-1, end - 1, end + 100):
         counters.view(np.int64)[0] = garbage
         assert run(14) == end
+
+
+@pytest.mark.parametrize("run", [in_simulator, pytest.param(on_card, marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("tiles", [3, 7, 9, 11, 18, 29])
+def test_stream_k_shares_out_any_last_round_and_lowers_its_flags(tiles, run):
+    sizes = {"batch": tiles, "in_channels": 512, "out_channels": 16, "axes": (Axis(8, 1),) * 2}
+    problem = small_problem(DType.FP16, **CHANNELS_LAST | sizes)
+    config = PLAIN | {"block_k": 32, "stream_k": True}
+    target = replace(TARGET, compute_units=10)
+    plan = make_plan(problem, HopperConfig(**config), target)
+    handover = np.full((tiles % 10, plan.handover_bytes), -1, np.int8)
+
+    def keeping_handover(kernel, buffers, seed):
+        run(kernel, buffers | {"handover": handover.reshape(-1)}, seed)
+
+    check(problem, config, run=keeping_handover, target=target)
+    assert not handover[:, :8].any()
+    assert handover[:, FLAG_BYTES:].view(np.float32).any() == (plan.kept_stages < 16)
 
 
 SHAPES = {
