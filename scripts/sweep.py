@@ -38,7 +38,7 @@ from convtune.tuning.session import Session
 _CHANNELS = (1, 2, 3, 4, 5, 8, 13, 16, 24, 32, 40, 58, 64, 72, 96, 128, 136, 200, 256)
 _MAX_FLOPS = 2e9
 _DRAWS = 2000
-_POINTWISE_SHARE = 0.15
+_POINTWISE_SHARE, _ALIGNED_ROWS_SHARE = 0.15, 0.15
 """Solvers have paths of their own for those, and chance would hardly draw one."""
 _CORES = len(os.sched_getaffinity(0))
 _SPAWN = multiprocessing.get_context("spawn")
@@ -76,6 +76,8 @@ def random_problem(rng: random.Random, types: Sequence[str] = _TYPES) -> Problem
         )
     if rng.random() < _POINTWISE_SHARE:
         axes = [Axis(axis.size, 1) for axis in axes]
+    if rng.random() < _ALIGNED_ROWS_SHARE:
+        axes[-1] = Axis(8 * rng.randint(6, 25), 1)
     groups = rng.choice([1, 1, 1, 1, 2, 3, 8, 32, 50])
     channels = _CHANNELS[: 8 if groups > 3 else None]
     inputs = rng.choice([1, rng.choice(channels)]) if groups > 3 else rng.choice(channels)

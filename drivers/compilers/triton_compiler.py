@@ -33,6 +33,7 @@ from convtune.core.program import (
 from convtune.core.target import Target
 from convtune.drivers import toolchain
 from convtune.drivers.compilers.base import Stage
+from convtune.drivers.compilers.ptxas_faults import unpair_sums
 
 # Triton's name for a stage: ours, and the file's suffix.
 _STAGES = {
@@ -59,12 +60,22 @@ def identity(launch: Launch, target: Target) -> str | None:
             sorted(get_cache_invalidating_env_vars().items()),
             target.arch,
             _signature(launch),
-            fingerprint((function, dict(launch.constants), launch.source.edit_ptx), module),
+            fingerprint((function, dict(launch.constants), _ptx_edits(launch)), module),
             # It follows calls into other libraries, but changes with every comment.
-            None if module.startswith("convtune.") else function.cache_key,
+            None if _is_built_in(launch) else function.cache_key,
             sorted(launch.options.items()),
         )
     )
+
+
+def _is_built_in(launch: Launch) -> bool:
+    return bool(launch.source.function.fn.__module__.startswith("convtune."))
+
+
+def _ptx_edits(launch: Launch) -> list[Callable[[str], str]]:
+    """A user's kernel is spared no fault of the compiler, since it will meet them without us."""
+    own = [launch.source.edit_ptx] if launch.source.edit_ptx else []
+    return [*own, unpair_sums] if _is_built_in(launch) else own
 
 
 def compile_launch(
@@ -105,8 +116,8 @@ def compile_launch(
             triton.knobs.nvidia.dump_ptxas_log = True
             for stage, lower in stages.items():
                 module = lower(module, metadata)
-                if stage == "ptx" and launch.source.edit_ptx:
-                    module = launch.source.edit_ptx(module)
+                for edit in _ptx_edits(launch) if stage == "ptx" else ():
+                    module = edit(module)
                 keep_stage(*_STAGES.get(stage, (stage, ".txt")), module)
                 if stage == "llir":
                     metadata["parameters"] = _parameter_types(module)

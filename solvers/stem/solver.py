@@ -51,7 +51,7 @@ class StemSolver(TypedSolver[StemConfig]):
 
     def priority(self, problem: Problem, target: Target) -> int:
         """Loads run ahead only down a strip, so a flat image leaves it waiting for memory."""
-        return 12 if problem.axes[-2].out >= _MIN_ROWS_TO_LEAD else 2
+        return 12 if without_depth(problem).axes[-2].out >= _MIN_ROWS_TO_LEAD else 2
 
     def ranked(self, problem: Problem, target: Target) -> Iterable[StemConfig]:
         return ranking.short_list(without_depth(problem), target)
@@ -68,8 +68,10 @@ class StemSolver(TypedSolver[StemConfig]):
 
 def _why_not_these_axes(problem: Problem) -> str | None:
     axes = problem.axes
-    if len(axes) > 2 or any(axis.window > axis.filter for axis in axes):
-        return "it takes neither depth nor dilation"
+    if len(axes) > 2:
+        return "it takes depth only under a filter of one pixel, or of one frame with channels last"
+    if any(axis.window > axis.filter for axis in axes):
+        return "it takes no dilation"
     reach = max(max(axis.filter, axis.stride, axis.pad_before, axis.pad_after) for axis in axes)
     if reach > _LONGEST_REACH:
         return f"it takes filters, strides and padding of at most {_LONGEST_REACH}"

@@ -51,3 +51,10 @@ def test_a_factored_filter_is_exact(solver, flags, run):
 def test_other_videos_keep_their_depth(flags):
     problem = video(f"-c 8 -k 8 {flags} -F 1")
     assert without_depth(problem) is problem
+
+
+@pytest.mark.parametrize(("frames", "height", "leads"), [(16, 2, True), (2, 16, False)])
+def test_stem_walks_down_the_frames_of_a_filter_of_one_pixel(frames, height, leads):
+    sizes = f"-n 2 -c 3 -k 24 --in_d {frames} -H {height} -W 8"
+    problem = read_case(f"convfp16 --spatial_dim 3 {sizes} {PIXEL} -F 1").problem
+    assert (StemSolver().priority(problem, TARGET) > 8) == leads

@@ -101,22 +101,20 @@ def consume(
             _release_previous(a_ring, b_ring, stage + stages, 0, stages > 0, pipeline)
             stage_per_channel(scale, scales, staging.per_channel, 2 * warpgroup)
             stage_per_channel(bias, biases, staging.per_channel, 2 * warpgroup + 1)
+            if pipeline.reduced_splits > 1:
+                totals = reduce_splits(sums, inbox, job.split, pipeline, warpgroup)
             if handover is not None and is_helping(turn.tile, plan):
                 hand_over(handover, sums, turn.tile, plan, warpgroup)
             else:
-                if pipeline.reduced_splits > 1:
-                    totals = reduce_splits(sums, inbox, job.split, pipeline, warpgroup)
-                else:
-                    totals = sums
                 if handover is not None and is_shared(turn.tile, plan):
-                    totals = take_over(handover, totals, turn.tile, plan, warpgroup)
+                    sums = take_over(handover, sums, turn.tile, plan, warpgroup)
                 moments = store_sums(
                     result,
                     scale,
                     bias,
                     add,
                     staging,
-                    totals,
+                    totals if pipeline.reduced_splits > 1 else sums,
                     moments,
                     job,
                     own_turn,

@@ -168,6 +168,14 @@ CASES = {
         f"convfp16 -n 128 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1 -F 4 {NHWC}",
         {"warpgroups": 1, "slabs": 3, "block_n": 128, "stream_k": True},
     ),
+    "stream-K, with indices that LLVM pairs": (
+        f"convfp16 -n 128 -c 512 -H 14 -W 14 -k 512 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 -F 4 {NHWC}",
+        {"warpgroups": 3, "block_n": 128, "stages": 5, "store_buffers": 1, "stream_k": True},
+    ),
+    "stream-K, with alarms": (
+        f"convfp16 -n 32 -c 512 -H 19 -W 19 -k 1024 -y 3 -x 3 -p 6 -q 6 -l 6 -j 6 -F 4 {NHWC}",
+        {"ping_pong": True, "slabs": 3, "block_n": 128, "stream_k": True},
+    ),
     "stream-K, with every operand of an epilogue": (
         f"convfp16 -n 32 -c 256 -H 28 -W 28 -k 320 -y 3 -x 3 -p 1 -q 1 -F 2 {NHWC}"
         " --epilogue scale,bias,add,silu,stats",
@@ -197,6 +205,7 @@ def test_compiles_without_spills_within_the_planned_shared_memory(name):
             widths = set(map(int, re.findall(rb"wgmma\.mma_async\S*m64n(\d+)", ptx)))
             assert widths == {plan.pipeline.issued_columns}
             assert (b".im2col" in ptx) == config["im2col"]
+            assert not re.search(rb"add\.[su]16x2", ptx)
             assert (b"%moved" in ptx) == config["patch"]
             assert not abandoned_barriers(next(s.content for s in stages if s.name == "ttgir"))
             assert not unwritten_reads(code.image) + doubled_halves(code.image)

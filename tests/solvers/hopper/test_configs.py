@@ -88,7 +88,13 @@ def test_rejects_a_config_with_a_reason(flags, changes, reason):
     [
         (f"{LAYER} -F 1", "none", ""),
         (f"{LAYER} -F 1".replace("-k 128", "-k 3"), "none", "y"),
-        ("convfp16 -n 2 -c 64 -H 8 -W 8 -k 64 -y 1 -x 1 -F 1", "none", "xy"),
+        ("convfp16 -n 2 -c 64 -H 8 -W 8 -k 64 -y 1 -x 1 -F 1", "none", ""),
+        ("convfp16 -n 2 -c 3 -H 8 -W 56 -k 5 -y 3 -x 1 -u 2 -F 2", "none", "w"),
+        ("convfp16 -n 2 -c 64 -H 14 -W 14 -k 64 -y 1 -x 1 -F 1", "none", "xy"),
+        ("convfp16 -n 2 -c 64 -H 4 -W 4 -k 64 -y 1 -x 1 -F 1", "none", "xy"),
+        ("convfp16 -n 2 -c 64 -H 8 -W 128 -k 64 -y 1 -x 1 -v 2 -F 1", "none", "xy"),
+        ("convfp16 -n 2 -c 64 -H 8 -W 64 -k 64 -y 1 -x 3 -q 1 -F 1", "none", "xwy"),
+        ("convfp8 -n 2 -c 64 -H 8 -W 8 -k 64 -y 1 -x 1 -F 1", "none", "xy"),
         (f"convfp16 -c 3 -H 64 -W 64 -k 64 -y 16 -x 16 -u 16 -v 16 -F 1 {NHWC}", "width", ""),
     ],
 )
