@@ -8,8 +8,8 @@ from convtune.solvers.hopper.plan import Plan, Schedule, TiledAxis
 from convtune.solvers.shared.arithmetic import ceil_div, round_up
 from convtune.solvers.shared.typed import InvalidConfigError
 
-_HANDOVER_ROW_BYTES = 384
-"""To store a tile's sums takes as long as to multiply so many bytes of each of its rows."""
+_HANDOVER_ROW_BYTES = 800
+"""Measured: to hand a tile over takes as long as to multiply so many bytes of each of its rows."""
 
 
 def with_helpers(schedule: Schedule, compute_units: int) -> Schedule:

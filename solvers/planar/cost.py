@@ -45,7 +45,7 @@ def estimate_cycles(problem: Problem, plan: Plan, rates: Rates = H200_RATES) -> 
     def narrowness(planes: Planes) -> float:
         return float((VECTOR_BYTES / ITEM_BYTES / planes.vector) ** rates.narrow_copies)
 
-    jobs = ceil_div(plan.jobs, plan.programs)
+    jobs = ceil_div(plan.jobs, plan.programs) - (1 - 1 / plan.warpgroups if plan.cut_jobs else 0)
     stages = jobs * ceil_div(plan.parts, plan.splits)
     steps = stages * plan.steps
     depth = SLAB_ROWS if plan.is_weights else plan.block_c

@@ -124,5 +124,7 @@ class Plan:
     splits: int
     jobs: int
     programs: int
+    cut_jobs: int
+    """Those of a short last round, if each of a tile's warpgroups has a program to itself there."""
     shares: int
     """Of each channel's moments, if the launch takes them for `stats`. Otherwise 0."""

@@ -158,8 +158,15 @@ def make_plan(problem: Problem, config: PlanarConfig, target: Target) -> Plan:
         splits=config.splits,
         jobs=jobs,
         programs=programs,
+        cut_jobs=0 if window or is_weights else _cut_jobs(config, jobs, programs),
         shares=programs // column_blocks * config.warpgroups if takes_moments else 0,
     )
+
+
+def _cut_jobs(config: PlanarConfig, jobs: int, programs: int) -> int:
+    is_one_team = config.warpgroups > 1 and not config.ping_pong
+    left_over = jobs % programs
+    return left_over if is_one_team and left_over * config.warpgroups <= programs else 0
 
 
 def _require(condition: bool, reason: str) -> None:

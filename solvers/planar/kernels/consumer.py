@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from convtune.solvers.hopper.kernels.ring import Ring, release_previous, wait_until_full
-from convtune.solvers.planar.kernels.jobs import Job, corner_of, count_turns, job_of_turn
+from convtune.solvers.planar.kernels.jobs import Job, corner_of, count_turns, job_of_turn, runs_on
 from convtune.solvers.planar.kernels.planes import ROWS
 from convtune.solvers.planar.kernels.storing import (
     end_share,
@@ -47,7 +47,11 @@ def consume(
     for turn in range(count_turns(plan)):
         job = job_of_turn(turn, plan)
         end = stage + job.end_part - job.first_part
-        if turn % plan.teams == team:
+        if plan.cut_jobs > 0 and not runs_on(job, warpgroup):
+            for passed in range(stage, end):
+                wait_until_full(a_ring, passed)
+                _release_tiles(a_ring, b_ring, passed + 1, True, plan)
+        elif turn % plan.teams == team:
             # The epilogue's operands travel while the products run.
             scales = fetch_columns(scale, job, plan)
             biases = fetch_columns(bias, job, plan)

@@ -13,6 +13,8 @@ class Job(NamedTuple):
     split: gl.tensor
     first_part: gl.tensor
     end_part: gl.tensor
+    warpgroup: gl.tensor
+    """The only one that this program runs it on, or negative for all."""
 
 
 class Corner(NamedTuple):
@@ -25,12 +27,19 @@ class Corner(NamedTuple):
 
 @gluon.jit
 def count_turns(plan: gl.constexpr) -> Any:
-    return gl.cdiv(plan.jobs - gl.program_id(0), plan.programs)
+    return gl.cdiv(
+        plan.jobs + plan.cut_jobs * (plan.warpgroups - 1) - gl.program_id(0), plan.programs
+    )
 
 
 @gluon.jit
 def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
     number = gl.program_id(0) + turn * plan.programs
+    warpgroup = gl.to_tensor(-1)
+    if plan.cut_jobs > 0:
+        past_whole = number - (plan.jobs - plan.cut_jobs)
+        warpgroup = gl.where(past_whole < 0, -1, gl.maximum(past_whole, 0) // plan.cut_jobs)
+        number -= gl.maximum(warpgroup, 0) * plan.cut_jobs
     outer = number // (plan.column_blocks * plan.row_tiles)
     split = outer // plan.groups % plan.splits
     least: gl.constexpr = plan.parts // plan.splits
@@ -42,7 +51,13 @@ def job_of_turn(turn: gl.tensor, plan: gl.constexpr) -> Job:
         split,
         split * least + gl.minimum(split, longer),
         (split + 1) * least + gl.minimum(split + 1, longer),
+        warpgroup,
     )
+
+
+@gluon.jit
+def runs_on(job: Job, warpgroup: gl.constexpr) -> Any:
+    return (job.warpgroup < 0) | (job.warpgroup == warpgroup)
 
 
 @gluon.jit

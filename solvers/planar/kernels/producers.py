@@ -6,7 +6,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from convtune.solvers.hopper.kernels.ring import Ring, begin_filling, wait_until_empty
-from convtune.solvers.planar.kernels.jobs import Corner, Job, corner_of, count_turns, job_of_turn
+from convtune.solvers.planar.kernels.jobs import (
+    Corner,
+    Job,
+    corner_of,
+    count_turns,
+    job_of_turn,
+    runs_on,
+)
 from convtune.solvers.planar.kernels.planes import ROWS, copy_tile
 from convtune.solvers.planar.kernels.windows import finish_loading, prefetch_window, start_loading
 from convtune.solvers.shared.gluon import sync_threads, tma_load
@@ -80,9 +87,10 @@ def _copy_a_tiles(
         pixel = corner.pixel + (0 if plan.is_weights else nth * ROWS)
         channel = corner.channel + (nth * ROWS if plan.is_weights else 0)
         buffer = a_ring.buffers.index(slot * slabs + nth)
-        copy_tile(
-            buffer, source, gl.constexpr(plan.source), job.group, pixel, channel, plan.block_c
-        )
+        if plan.cut_jobs == 0 or runs_on(job, nth // plan.slabs):
+            copy_tile(
+                buffer, source, gl.constexpr(plan.source), job.group, pixel, channel, plan.block_c
+            )
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from tests.solvers.planar.cases import FEATURES, SOLVER, random_case
 pytest.importorskip("triton")
 
 from tests.support.fused_results import check
-from tests.support.gluon_results import check_exact, on_card
+from tests.support.gluon_results import check_exact, in_simulator, on_card
 from tests.support.gluon_simulator_block import ThreadBlock
 
 FUSED = [each for each in FEATURES if each[0] is not Direction.WRW]
@@ -50,3 +50,15 @@ def test_the_simulator_notices_a_stage_that_does_not_wait_for_its_copies(monkeyp
     problem = read_case("convfp16 -n 2 -c 16 -H 4 -W 4 -k 16 -y 1 -x 1 -F 1").problem
     with pytest.raises(AssertionError, match=r"not equal"):
         check_exact(SOLVER, problem, SOLVER.default_config(problem, TARGET))
+
+
+@pytest.mark.parametrize("run", [in_simulator, pytest.param(on_card, marks=pytest.mark.hopper)])
+@pytest.mark.parametrize(("warpgroups", "slabs", "batch"), [(2, 1, 10), (2, 2, 19), (3, 1, 14)])
+def test_a_short_last_round_has_a_program_for_each_warpgroup(warpgroups, slabs, batch, run):
+    problem = read_case(f"convfp16 -n {batch} -c 200 -H 7 -W 7 -k 24 -y 1 -x 1 -F 1").problem
+    config = {**SOLVER.default_config(problem, TARGET), "warpgroups": warpgroups, "slabs": slabs}
+    config |= {"ping_pong": False, "block_n": 32, "splits": 1, "stages": 2, "resident": slabs > 1}
+    assert SOLVER.kernel(problem, config, TARGET).launches[-1].constants["plan"].cut_jobs == 1
+    check_exact(SOLVER, problem, config, run=run)
+    if run is in_simulator:
+        check(SOLVER, replace(problem, epilogue=("bias", "add", "stats")), config)
