@@ -55,11 +55,13 @@ class Rates:
     """More for the launch that sums partials, if the main one leaves it no registers to wait in."""
     exchange: float = 250
     """For the partial sums of a cluster to meet, beside their bytes' time."""
-    takeover: float = 1200
+    takeover: float = 2900
     """Likewise for a helper's to reach their owner."""
     # Factors.
     ragged_rows: float = 2.2
     """The cost of a row that straddles cache lines."""
+    helping: float = 1.03
+    """Of stream-K, whose helpers share fewer of their loads."""
     sharpness: float = 4.6
     """Of the soft maximum."""
 
@@ -112,7 +114,7 @@ def estimate_cycles(
         busy_programs * loaded / (rates.unshared_bytes if drifts else rates.cache_bytes),
         _needed_bytes(problem, operands) / rates.memory_bytes,
     )
-    steady = soft_maximum(limits, rates.sharpness)
+    steady = soft_maximum(limits, rates.sharpness) * (rates.helping if schedule.helpers else 1)
     first_load = (pipeline.a_stage_bytes + pipeline.b_tile_bytes) / rates.first_bytes
     last_store = job_bytes / pipeline.owners / rates.store_bytes
     further = _exchanging(plan, rates) + _repacking(problem, operands, plan, rates)

@@ -101,9 +101,9 @@ def _dynamic_twins(problem: Problem, plans: Mapping[HopperConfig, Plan], prices:
 
 
 def _shape(config: HopperConfig) -> tuple[int, ...]:
-    """All clusters count as one, since the price of their launch is uncertain."""
-    if config.cluster:
-        return ()
+    """All clusters count as one, and so does all stream-K, since their prices are uncertain."""
+    if config.cluster or config.stream_k:
+        return (config.cluster,)
     return config.warpgroups, config.ping_pong, config.slabs, config.block_n
 
 

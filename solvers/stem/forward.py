@@ -32,6 +32,7 @@ from convtune.solvers.stem.tiles import (
     as_operand,
     chunk_under_tap,
     clear_beside_window,
+    in_filter_order,
     load_tile,
     locate_weights,
     open_strip,
@@ -53,7 +54,9 @@ def stem_forward(
 ) -> None:
     dtype: gl.constexpr = y.dtype.element_ty
     staging = gl.allocate_shared_memory(dtype, [COLUMNS, plan.block_n], y_buffer_layout(plan))
-    layout: gl.constexpr = sums_layout(plan.block_n)
+    layout: gl.constexpr = (
+        y_layout(plan) if plan.stores_from_registers else sums_layout(plan.block_n)
+    )
     share = find_share(plan)
     follow_previous_launch()
     per_channel = allocate_per_channel(1, plan.block_n, gl.float32)
@@ -78,13 +81,18 @@ def stem_forward(
             tiles = tiles[:-1] + [clear_beside_window(tiles[-1], plan)]  # noqa: RUF005
             added = load_operand(add, row * plan.y.row + offsets, exists)
             sums = _multiply(tiles, b_tiles, plan)
-            if add is not None:
+            if plan.stores_from_registers:
+                sums = in_filter_order(sums, plan)
+            elif add is not None:
                 staging.store(added)
                 added = staging.load(layout)
             row_scales = read_per_channel(scale, per_channel, 0, 0, plan.block_n, layout)
             row_biases = read_per_channel(bias, per_channel, 1, 0, plan.block_n, layout)
-            staging.store(apply_steps(sums, row_scales, row_biases, added, epilogue).to(dtype))
-            gl.store(y + row * plan.y.row + offsets, staging.load(y_layout(plan)), exists)
+            values = apply_steps(sums, row_scales, row_biases, added, epilogue).to(dtype)
+            if not plan.stores_from_registers:
+                staging.store(values)
+                values = staging.load(y_layout(plan))
+            gl.store(y + row * plan.y.row + offsets, values, exists)
             if shares is not None:
                 moments = _merge_strip_row(moments, staging, strip, plan)
             tiles = tiles[1:] + [upcoming]  # noqa: RUF005

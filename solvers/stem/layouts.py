@@ -41,6 +41,12 @@ def prefetch_layout() -> Any:
 def y_layout(plan: Plan) -> Any:
     """Columns by filters, with neighbouring threads on neighbouring addresses."""
     vector = plan.y_vector
+    if plan.stores_from_registers:
+        filters = [[0, 1 << bit] for bit in range(plan.block_n.bit_length() - 1)]
+        own, lanes = [*filters[:3], [8, 0], *filters[5:]], [*filters[3:5], [1, 0], [2, 0], [4, 0]]
+        return gl.DistributedLinearLayout(
+            own, lanes, [[16, 0], [32, 0]], [], [STRIP_COLUMNS, plan.block_n]
+        )
     if plan.y_is_channels_last:
         threads = min(plan.block_n // vector, 32)
         return gl.BlockedLayout([1, vector], [32 // threads, threads], [WARPS, 1], [1, 0])

@@ -21,6 +21,9 @@ WEIGHTS_BLOCK_N = 64
 CHUNK_WIDTHS = (64, 32, 16)
 LOAD_WIDTH = 8
 """A warp's load instruction covers so many neighbouring elements."""
+Y_VECTOR = 8
+QUAD_FILTERS = 4 * Y_VECTOR
+"""A vector for each of the four threads that hold a row of wgmma's sums."""
 
 
 @dataclass(frozen=True)
@@ -181,8 +184,18 @@ class Plan:
     def y_vector(self) -> int:
         """How many elements of y a thread can move at once."""
         if self.y_is_channels_last:
-            return gcd(self.filters, 8)
-        return gcd(self.width.out, 8) if self.y.column == 1 else 1
+            return gcd(self.filters, Y_VECTOR)
+        return gcd(self.width.out, Y_VECTOR) if self.y.column == 1 else 1
+
+    @property
+    def stores_from_registers(self) -> bool:
+        """Forward then orders the filters so that each thread's sums are whole vectors of y.
+
+        Moments are taken in shared memory, so with them a row may as well leave from there.
+        """
+        has_vectors = self.y_is_channels_last and self.y_vector == Y_VECTOR
+        has_quads = has_vectors and self.block_n >= QUAD_FILTERS
+        return has_quads and not (self.is_weights or self.takes_moments)
 
     @property
     def registers(self) -> int:

@@ -12,10 +12,13 @@ from convtune.solvers.stem.layouts import (
     filter_layout,
     operand_layout,
     prefetch_layout,
+    y_layout,
 )
+from convtune.solvers.stem.plan import QUAD_FILTERS
 from convtune.solvers.stem.shares import Share
 
 _PREFETCH_DISTANCE = gl.constexpr(2)
+_QUAD_FILTERS = gl.constexpr(QUAD_FILTERS)
 
 
 class Reader(NamedTuple):
@@ -107,7 +110,12 @@ def locate_weights(share: Share, plan: gl.constexpr, product: gl.constexpr) -> A
     chunk: gl.constexpr = plan.products[product].chunk
     layout: gl.constexpr = filter_layout(plan.chunks[chunk].width)
     row, plane, group, in_group = _split_patch(plan, chunk, layout)
-    filter = share.first_filter + down(plan.block_n, layout)
+    filter = down(plan.block_n, layout)
+    if plan.stores_from_registers:
+        # A thread holds a pair of each eight columns. See `in_filter_order`.
+        thread, pair = filter % 8 // 2, filter % _QUAD_FILTERS // 8
+        filter = filter // _QUAD_FILTERS * _QUAD_FILTERS + thread * 8 + pair * 2 + filter % 2
+    filter += share.first_filter
     filter_row = plan.products[product].tap * plan.height.stride + row
     in_window = gl.maximum(group + in_group - patch.lead, 0)
     filter_column = in_window // patch.pixel_elements
@@ -116,6 +124,13 @@ def locate_weights(share: Share, plan: gl.constexpr, product: gl.constexpr) -> A
     exists = (row < patch.rows) & (filter_row < plan.height.filter)
     exists &= (group + in_group >= patch.lead) & (filter_column < plan.width.filter)
     return filter * plan.w.outer + in_filter, exists & (filter < plan.filters)
+
+
+@gluon.jit
+def in_filter_order(sums: gl.tensor, plan: gl.constexpr) -> Any:
+    """Undoes the order in which `locate_weights` put the filters. No value leaves its thread."""
+    by_thread = sums.reshape(COLUMNS, plan.block_n // _QUAD_FILTERS, 4, 4, 2).permute(0, 1, 3, 2, 4)
+    return gl.convert_layout(by_thread.reshape(COLUMNS, plan.block_n), y_layout(plan))
 
 
 @gluon.jit

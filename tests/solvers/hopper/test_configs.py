@@ -70,6 +70,8 @@ def test_declines_with_a_reason(line, arch, reason):
         ("-F 2", {"fold": "width"}, "x as an input"),
         ("-F 4", {"halo": True}, "3 slabs"),
         ("-F 1", {"halo": True, "im2col": True}, "no halo"),
+        ("-F 1", {"stream_k": True, "splits": 2}, "stream_k takes no splits"),
+        ("-F 2 -u 2 -v 2", {"stream_k": True}, "phases"),
         ("-F 2 -u 2 -v 2", {"im2col": True}, "im2col needs"),
         ("-F 1 -q 129", {"im2col": True}, "im2col needs"),
         ("-F 4", {"halo": True, "patch": True}, "backward weights"),
@@ -219,3 +221,11 @@ def test_a_large_image_loads_each_pixel_little_more_than_once():
     pipeline = plan.pipeline
     assert pipeline.halo.b_tiles == 9
     assert pipeline.stage_rows < 1.5 * 64 * pipeline.team_a_tiles
+
+
+@pytest.mark.parametrize(("channels", "is_shared_out"), [(512, True), (256, False)])
+def test_stream_k_leads_where_no_split_fills_the_card(channels, is_shared_out):
+    sizes = f"-n 128 -c {channels} -H 14 -W 14 -k {channels} -y 3 -x 3 -p 1 -q 1 -u 2 -v 2"
+    schedule = default_plan(f"convfp16 {sizes} -F 4").schedule
+    assert (schedule.helpers > 0) == is_shared_out
+    assert schedule.programs > 0.8 * H200.compute_units

@@ -9,7 +9,7 @@ from tests.solvers.stem.cases import NHWC, SOLVER, random_case
 
 pytest.importorskip("triton")
 
-from tests.support.gluon_results import check_exact, on_card
+from tests.support.gluon_results import check_exact, in_simulator, on_card
 from tests.support.gluon_simulator_block import ThreadBlock
 from tests.support.gluon_simulator_memory import SimulationError
 
@@ -38,6 +38,16 @@ def test_random_configs_are_exact_on_the_card(direction, seed):
 @pytest.mark.parametrize("flags", ["-F 1", "-F 4", f"-F 1 {NHWC}", f"-F 4 {NHWC}"])
 def test_resnets_first_layer_is_exact_in_the_simulator(flags):
     check_default(f"{SMALL_RESNET} {flags}")
+
+
+@pytest.mark.parametrize("run", [in_simulator, pytest.param(on_card, marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("block_n", [32, 64, 128])
+def test_whole_vectors_leave_from_registers_in_the_filters_order(block_n, run):
+    problem = read_case(f"convfp16 -n 3 -c 3 -H 6 -W 30 -k 104 -y 3 -x 3 -F 1 {NHWC}").problem
+    config = {"block_n": block_n, "occupancy": 1, "waves": 1, "stages": 2}
+    (launch,) = SOLVER.kernel(problem, config, TARGET).launches
+    assert launch.constants["plan"].stores_from_registers
+    check_exact(SOLVER, problem, config, run=run)
 
 
 def test_a_lone_share_writes_the_gradient_itself():
