@@ -91,15 +91,21 @@ def _main_launch(problem: Problem, operands: Operands, plan: Plan, buffers: Poin
         ]
         return tensor_map("w", axes)
 
+    def b_tiles(columns: int) -> TensorMap:
+        if is_weights:
+            return pixels("y", columns)
+        box = (columns, pipeline.block_k)
+        return filters(*(box if pipeline.transposed_b else reversed(box)))
+
     pipeline, is_weights = plan.pipeline, problem.direction is Direction.WRW
     if is_weights:
         chunk = (pipeline.store_columns, A_TILE_ROWS)
-        b_source = pixels("y", pipeline.part_columns)
         result = filters(*(reversed(chunk) if pipeline.swaps_operands else chunk))
     else:
-        part = (pipeline.part_columns, pipeline.block_k)
-        b_source = filters(*(part if pipeline.transposed_b else reversed(part)))
         result = pixels(problem.result_role, pipeline.store_columns)
+    b_source = b_tiles(pipeline.part_columns)
+    if pipeline.b_loads < pipeline.b_parts:
+        b_source = replace(b_tiles(pipeline.block_n), declared_box=b_source.box)
     source = a_role(problem)
     a_source = windows(source) if plan.im2col else pixels(source, pipeline.block_k)
     if patch := pipeline.halo.patch:

@@ -173,6 +173,11 @@ class Pipeline:
         return ceil_div(self.block_n, self.part_columns)
 
     @property
+    def b_loads(self) -> int:
+        """Where K is fastest, the parts lie end to end just as one large box would."""
+        return 1 if self.transposed_b else self.b_parts
+
+    @property
     def part_bytes(self) -> int:
         return self.part_columns * self.row_bytes
 

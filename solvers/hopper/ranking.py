@@ -30,7 +30,8 @@ from convtune.solvers.shared.typed import InvalidConfigError
 
 Prices = Mapping[HopperConfig, float]
 
-BLOCK_NS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
+_USUAL_BLOCK_NS, _LOW_BLOCK_N = (16, 32, 48, 64, 96, 128, 160, 192, 256), 80
+BLOCK_NS = tuple(sorted((*_USUAL_BLOCK_NS, _LOW_BLOCK_N)))
 BLOCK_KS = (16, 32, 64, 128)
 MAX_STAGES = 12
 MAX_SPLITS = 256
@@ -127,7 +128,7 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[HopperConfig
 
 def _unsplit_plans(problem: Problem, target: Target) -> Iterator[tuple[HopperConfig, Plan]]:
     """With im2col too, where boxes overhang."""
-    for config in _shallow_configs(problem):
+    for config in _shallow_configs(problem, target):
         with contextlib.suppress(InvalidConfigError):
             yield config, (boxed := make_plan(problem, config, target))
             if boxed.overhangs:
@@ -135,18 +136,23 @@ def _unsplit_plans(problem: Problem, target: Target) -> Iterator[tuple[HopperCon
                 yield twin, make_plan(problem, twin, target)
 
 
-def _shallow_configs(problem: Problem) -> Iterator[HopperConfig]:
+def _shallow_configs(problem: Problem, target: Target) -> Iterator[HopperConfig]:
     is_weights = problem.direction is Direction.WRW
     is_backward = problem.direction is Direction.BWD
     columns = problem.group_in_channels if is_backward else problem.group_out_channels
-    widths = [width for width in BLOCK_NS if _suits(width, columns)]
+    widths = [width for width in _USUAL_BLOCK_NS if _suits(width, columns)]
+    shapes = list(itertools.product(widths, WARPGROUP_LAYOUTS))
+    if _suits_low_tiles(problem, target):
+        shapes.append((_LOW_BLOCK_N, WARPGROUP_LAYOUTS[0]))
     halos = (False, True) if problem.taps > 1 else (False,)
     deepest = MAX_ROW_BYTES // multiplied_type(problem).itemsize
-    for fold, block_n, resident in itertools.product(_folds(problem), widths, (False, True)):
+    for fold, (block_n, layout), resident in itertools.product(
+        _folds(problem), shapes, (False, True)
+    ):
         channels = lay_out(problem, fold).channels[a_role(problem)]
         is_crowded = block_n == max(BLOCK_NS) and not resident
         depths = [A_TILE_ROWS] if is_weights else _block_depths(channels, deepest, is_crowded)
-        for layout, block_k, halo in itertools.product(WARPGROUP_LAYOUTS, depths, halos):
+        for block_k, halo in itertools.product(depths, halos):
             config = HopperConfig(*layout, block_n, block_k, 2, 1, 1, resident, halo, fold)
             yield config
             if halo and not is_weights:
@@ -157,9 +163,20 @@ def _suits(block_n: int, columns: int) -> bool:
     """Unless it is a power of two, it must be the narrowest that takes so few blocks."""
     if block_n.bit_count() > 1:
         blocks = ceil_div(columns, block_n)
-        narrowest = min(width for width in BLOCK_NS if width * blocks >= columns)
+        narrowest = min(width for width in _USUAL_BLOCK_NS if width * blocks >= columns)
         return block_n == narrowest and block_n >= min(columns, 64)
     return min(columns, 64) <= block_n < 2 * round_up(columns, 16)
+
+
+def _suits_low_tiles(problem: Problem, target: Target) -> bool:
+    """Whether tiles of 64 by 80 take one round. A block's loads are the limit there.
+
+    Their B tiles come in five small parts, which costs larger layers more than it gains. In the
+    backward directions their rows would also straddle cache lines.
+    """
+    is_exact = problem.group_out_channels % _LOW_BLOCK_N == 0
+    is_small = problem.y.numel <= target.compute_units * A_TILE_ROWS * _LOW_BLOCK_N
+    return problem.direction is Direction.FWD and is_exact and is_small
 
 
 def _folds(problem: Problem) -> list[str]:

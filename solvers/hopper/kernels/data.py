@@ -197,7 +197,7 @@ def _load_b_tiles(
             count = stage * halo.b_tiles + shared_tap
             slot = begin_filling_b(b_ring, count, pipeline)
             own_tap = tap + shared_tap * halo.tap_step
-            for part in gl.static_range(gl.constexpr(pipeline.b_parts)):
+            for part in gl.static_range(gl.constexpr(pipeline.b_loads)):
                 column = job.first_column + part * pipeline.part_columns
                 if pipeline.transposed_b:
                     place = [column, own_tap, channel]

@@ -204,7 +204,7 @@ def _load_b_tiles(
         count = stage * halo.b_tiles + row
         slot = begin_filling_b(b_ring, count, pipeline)
         pixel = [corner[axis] + (row if axis == halo.axis else 0) for axis in unrolled(len(corner))]
-        for part in gl.static_range(gl.constexpr(pipeline.b_parts)):
+        for part in gl.static_range(gl.constexpr(pipeline.b_loads)):
             column = job.first_column + part * pipeline.part_columns
             place = in_stored_order(pixel + [column], plan)  # noqa: RUF005
             buffer = b_ring.buffers.index(slot * pipeline.b_parts + part)

@@ -87,6 +87,10 @@ CASES = {
         f"convfp16 -n 2 -c 320 -H 64 -W 64 -k 320 -y 3 -x 3 -p 1 -q 1 -F 2 {NHWC}",
         {"block_n": 160, "stages": 4},
     ),
+    "B tiles in five parts": (
+        f"convbfp16 -n 2 -c 2560 -H 16 -W 16 -k 1280 -y 1 -x 1 -F 1 {NHWC} --epilogue bias,stats",
+        {"warpgroups": 1, "block_n": 80},
+    ),
     "swapped, with every operand of an epilogue": (
         f"convfp16 -n 8 -c 64 -H 14 -W 14 -k 64 -y 3 -x 3 -p 1 -q 1 -F 2 {NHWC}"
         " --epilogue scale,bias,add,silu,stats",
