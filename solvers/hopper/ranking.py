@@ -233,9 +233,13 @@ def _split_counts(unsplit: Plan, target: Target) -> list[int]:
 
 
 def _is_one_long_job(unsplit: Plan, splits: int, target: Target) -> bool:
-    """Whether each program sums for a long time, and stores only once."""
+    """Whether each program sums for a long time, and stores only once.
+
+    Low tiles wait for L2 and not for memory, and lose 4 to 8% with a deeper ring.
+    """
     is_one = unsplit.schedule.jobs * splits <= target.compute_units
-    return is_one and unsplit.summed_parts >= _LONG_SUM * splits
+    is_long = unsplit.summed_parts >= _LONG_SUM * splits
+    return is_one and is_long and unsplit.pipeline.block_n != _LOW_BLOCK_N
 
 
 def _in_half_the_memory(deep: Pipeline, target: Target) -> Pipeline | None:

@@ -229,3 +229,10 @@ def test_stream_k_leads_where_no_split_fills_the_card(channels, is_shared_out):
     schedule = default_plan(f"convfp16 {sizes} -F 4").schedule
     assert (schedule.helpers > 0) == is_shared_out
     assert schedule.programs > 0.8 * H200.compute_units
+
+
+def test_a_wide_layer_of_few_pixels_fills_the_card_with_low_tiles():
+    plan = default_plan("convbfp16 -n 2 -c 2560 -H 16 -W 16 -k 1280 -y 1 -x 1 -F 1")
+    pipeline = plan.pipeline
+    assert (plan.schedule.programs, pipeline.block_n, pipeline.a_stages) == (128, 80, 8)
+    assert pipeline.b_loads == 1
