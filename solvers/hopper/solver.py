@@ -6,7 +6,7 @@ from math import gcd
 from convtune.core.launches import Kernel
 from convtune.core.problem import Problem
 from convtune.core.target import Target
-from convtune.solvers.hopper import ranking
+from convtune.solvers.hopper import candidates, ranking
 from convtune.solvers.hopper.operands import FOLDS, lay_out
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS
 from convtune.solvers.hopper.planning import HopperConfig, make_plan, operands_of
@@ -29,11 +29,11 @@ class HopperSolver(TypedSolver[HopperConfig]):
         warpgroups=(1, 2, 3),
         ping_pong=(False, True),
         slabs=(1, 2, 3, 4),
-        block_n=ranking.BLOCK_NS,
-        block_k=ranking.BLOCK_KS,
-        stages=range(2, ranking.MAX_STAGES + 1),
+        block_n=candidates.BLOCK_NS,
+        block_k=candidates.BLOCK_KS,
+        stages=range(2, candidates.MAX_STAGES + 1),
         store_buffers=(1, 2),
-        splits=range(1, ranking.MAX_SPLITS + 1),
+        splits=range(1, candidates.MAX_SPLITS + 1),
         resident=(False, True),
         halo=(False, True),
         fold=FOLDS,
