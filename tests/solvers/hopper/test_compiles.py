@@ -168,15 +168,11 @@ CASES = {
         "convfp16 -n 8 -c 256 -H 28 -W 28 -k 128 -y 1 -x 1 -F 4",
         {"block_n": 128, "splits": 4, "cluster": True},
     ),
-    "stream-K, with the most sums": (
-        f"convfp16 -n 128 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1 -F 4 {NHWC}",
-        {"warpgroups": 1, "slabs": 3, "block_n": 128, "stream_k": True},
-    ),
     "stream-K, with indices that LLVM pairs": (
         f"convfp16 -n 128 -c 512 -H 14 -W 14 -k 512 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 -F 4 {NHWC}",
         {"warpgroups": 3, "block_n": 128, "stages": 5, "store_buffers": 1, "stream_k": True},
     ),
-    "stream-K, with alarms": (
+    "stream-K, with the most sums and alarms": (
         f"convfp16 -n 32 -c 512 -H 19 -W 19 -k 1024 -y 3 -x 3 -p 6 -q 6 -l 6 -j 6 -F 4 {NHWC}",
         {"ping_pong": True, "slabs": 3, "block_n": 128, "stream_k": True},
     ),
