@@ -19,6 +19,8 @@ _ALIGNMENT = 16
 """In bytes."""
 _LEAST_FILL = 2 / 3
 """Of the boxes along a row of pixels, for channels-first tensors to be read in place."""
+_MOST_AXES_IN_PLACE = 3
+"""A fourth would leave TMA none for groups, where repacking may merge two."""
 
 FOLDS = ("none", "width", "rows")
 """With few channels, a filter row is read as one run of them: `width`. `rows` also interleaves
@@ -109,7 +111,7 @@ def _channels_first(problem: Problem, w: Packing) -> Operands | None:
     *slower, row = axes
     if problem.factor_type.itemsize != 2 or not row.axis.is_pointwise:
         return None
-    if (row.x_stride, row.y_stride) != (1, 1):
+    if (row.x_stride, row.y_stride) != (1, 1) or len(axes) > _MOST_AXES_IN_PLACE:
         return None
     alignment = max(_aligned_elements(problem, "x"), _aligned_elements(problem, "y"))
     strides = [row.axis.size, x.stride("C"), y.stride("C")]

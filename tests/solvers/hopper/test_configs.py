@@ -236,3 +236,8 @@ def test_a_wide_layer_of_few_pixels_fills_the_card_with_low_tiles():
     pipeline = plan.pipeline
     assert (plan.schedule.programs, pipeline.block_n, pipeline.a_stages) == (128, 80, 8)
     assert pipeline.b_loads == 1
+
+
+def test_groups_are_repacked_where_they_would_take_too_many_axes_in_place():
+    sizes = "-n 2 -c 32 -k 32 -g 2 --spatial_dim 3 --in_d 4 -H 8 -W 64 --fil_d 1 -y 3 -x 1"
+    assert why_declined(SOLVER, problem_of(f"convfp16 {sizes} -F 1"), H200) is None
