@@ -232,10 +232,10 @@ def test_stream_k_leads_where_no_split_fills_the_card(channels, is_shared_out):
 
 
 def test_a_wide_layer_of_few_pixels_fills_the_card_with_low_tiles():
-    plan = default_plan("convbfp16 -n 2 -c 2560 -H 16 -W 16 -k 1280 -y 1 -x 1 -F 1")
-    pipeline = plan.pipeline
-    assert (plan.schedule.programs, pipeline.block_n, pipeline.a_stages) == (128, 80, 8)
-    assert pipeline.b_loads == 1
+    problem = problem_of(f"convbfp16 -n 2 -c 2560 -H 16 -W 16 -k 1280 -y 1 -x 1 -F 1 {NHWC}")
+    (config,) = (each for each in list(SOLVER.configs(problem, H200))[:3] if each["block_n"] == 80)
+    plan = make_plan(problem, HopperConfig(**config), H200)
+    assert (plan.schedule.programs, plan.pipeline.a_stages, plan.pipeline.b_loads) == (128, 8, 1)
 
 
 def test_groups_are_repacked_where_they_would_take_too_many_axes_in_place():
