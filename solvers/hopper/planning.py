@@ -128,7 +128,7 @@ def make_plan(problem: Problem, config: HopperConfig, target: Target) -> Plan:
     is_weights = problem.direction is Direction.WRW
     axes = axes_with_taps(operands.axes, backward=problem.direction is Direction.BWD)
     channel_blocks = ceil_div(operands.channels[a_role(problem)], config.block_k)
-    pipeline = _pipeline(problem, config, axes, channel_blocks, target)
+    pipeline = _pipeline(problem, config, axes, channel_blocks, operands.channels_first, target)
 
     halo = pipeline.halo
     run = halo.b_tiles if is_weights else pipeline.team_a_tiles
@@ -228,9 +228,10 @@ def _pipeline(
     config: HopperConfig,
     axes: tuple[TiledAxis, ...],
     channel_blocks: int,
+    channels_first: bool,
     target: Target,
 ) -> Pipeline:
-    dtype, channels_first = multiplied_type(problem), operands_of(problem, config).channels_first
+    dtype = multiplied_type(problem)
     stores_final_values = not (config.has_partials or _folds_in_false_nans(problem, config))
     shape = Pipeline(
         warpgroups=config.warpgroups,

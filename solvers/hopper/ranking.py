@@ -10,10 +10,7 @@ from convtune.solvers.hopper.candidates import BLOCK_NS, candidates
 from convtune.solvers.hopper.cost import estimate_cycles
 from convtune.solvers.hopper.operands import multiplied_type
 from convtune.solvers.hopper.plan import Plan
-from convtune.solvers.hopper.planning import (
-    HopperConfig,
-    operands_of,
-)
+from convtune.solvers.hopper.planning import HopperConfig, operands_of
 from convtune.solvers.shared.shortlist import varied
 
 Prices = Mapping[HopperConfig, float]

@@ -25,10 +25,7 @@ from convtune.solvers.hopper.kernels.stream_k import (
 )
 from convtune.solvers.hopper.kernels.turns import Turn, first_turn, next_turn
 from convtune.solvers.shared.epilogue_staging import stage_per_channel
-from convtune.solvers.shared.gluon import (
-    sync_threads,
-    wait_for_products,
-)
+from convtune.solvers.shared.gluon import sync_threads, wait_for_products
 from convtune.solvers.shared.overlap import follow_previous_launch
 
 

@@ -65,8 +65,9 @@ def produce(
         ]
         first_block, end_block = share_of_sum(job, plan.summed_parts, plan)
         counters = [gl.to_tensor(0) for _ in unrolled(plan.rank)]
-        first_own, end_own = own_stages(turn.tile, count_stages(job, plan), plan)
-        for nth_tap in range(_count_taps(tap_ranges)):
+        taps = _count_taps(tap_ranges)
+        first_own, end_own = own_stages(turn.tile, taps * (end_block - first_block), plan)
+        for nth_tap in range(taps):
             tap, shifts = _tap_and_shifts(counters, tap_ranges, plan)
             if plan.schedule.helpers > 0:
                 passed = nth_tap * plan.channel_blocks

@@ -9,15 +9,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from convtune.solvers.hopper.kernels.ptx import view_patch
 from convtune.solvers.hopper.kernels.ring import Ring, as_matrix, release_previous, wait_until_full
-from convtune.solvers.hopper.kernels.storing import (
-    tile_layout,
-)
+from convtune.solvers.hopper.kernels.storing import tile_layout
 from convtune.solvers.hopper.pipeline import A_TILE_ROWS, GROUP_ROWS
-from convtune.solvers.shared.gluon import (
-    sync_threads,
-    unrolled,
-    wait_for_products,
-)
+from convtune.solvers.shared.gluon import sync_threads, unrolled, wait_for_products
 
 _ROWS = gl.constexpr(A_TILE_ROWS)
 _GROUPS = gl.constexpr(A_TILE_ROWS // GROUP_ROWS)

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from convtune.solvers.hopper.kernels.ring import Ring, release_previous, wait_until_full
+from convtune.solvers.hopper.kernels.ring import Ring, as_matrix, release_previous, wait_until_full
 from convtune.solvers.planar.kernels.jobs import Job, corner_of, count_turns, job_of_turn, runs_on
 from convtune.solvers.planar.kernels.planes import ROWS
 from convtune.solvers.planar.kernels.storing import (
@@ -176,10 +176,8 @@ def _wait_for_b_tile(b_ring: Ring, count: gl.tensor, plan: gl.constexpr) -> Any:
     if not plan.is_weights:
         # A resident B tile never leaves its first lap.
         wait_until_full(b_ring, slot if plan.resident else count)
-    b_tile = b_ring.buffers.index(slot).reshape([plan.b_shape[0], plan.b_shape[1]])
-    if not plan.is_backward:
-        b_tile = b_tile.permute((1, 0))
-    return b_tile
+    depth: gl.constexpr = ROWS if plan.is_weights else plan.block_c
+    return as_matrix(b_ring.buffers.index(slot), depth, plan.block_n, not plan.is_backward)
 
 
 @gluon.jit

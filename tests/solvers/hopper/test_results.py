@@ -71,7 +71,9 @@ def test_stream_k_shares_out_any_last_round_and_lowers_its_flags(tiles, run):
 
     check(problem, config, run=keeping_handover, target=target)
     assert not handover[:, :8].any()
-    assert handover[:, FLAG_BYTES:].view(np.float32).any() == (plan.kept_stages < 16)
+    sums = handover[:, FLAG_BYTES:].view(np.float32)
+    assert np.isfinite(sums).all()
+    assert sums.any() == (plan.kept_stages < 16)
 
 
 SHAPES = {
